@@ -1,0 +1,68 @@
+"""What the benchmark scripts share: side-by-side timing and the table of ratios."""
+
+import argparse
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+from rich.console import Console
+from rich.table import Table
+
+import mixedprec as mp
+
+
+class Row(NamedTuple):
+    """One comparison. `ours` and `theirs` are seconds."""
+
+    case: str
+    peer: str
+    ours: float
+    theirs: float
+    target: str = ""
+
+
+def race(rivals: Mapping[str, Callable[[], object]], seconds: float = 1.0) -> dict[str, float]:
+    """Seconds a call for each rival: the best of interleaved rounds, so drift hits all alike."""
+
+    def time_calls(call: Callable[[], object], count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / count
+
+    counts = {}
+    for name, call in rivals.items():
+        time_calls(call, 1)
+        counts[name] = max(1, int(0.01 / time_calls(call, 2)))
+    best = dict.fromkeys(rivals, float("inf"))
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < 5 or time.perf_counter() < deadline:
+        rounds += 1
+        for name, call in rivals.items():
+            best[name] = min(best[name], time_calls(call, counts[name]))
+    return best
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds / 1e-6:.3g} us"
+
+
+def show(rows: Iterable[Row]) -> None:
+    table = Table("case", "peer", "ours", "theirs", "ours/theirs", "target", box=None)
+    for row in rows:
+        times = duration(row.ours), duration(row.theirs), f"{row.ours / row.theirs:.3f}"
+        table.add_row(row.case, row.peer, *times, row.target)
+    Console(width=160, markup=False, highlight=False).print(table)
+
+
+def parse_options(description: str | None) -> mp.CachingCompilerOptions:
+    parser = argparse.ArgumentParser(description=description)
+    options = mp.CachingCompilerOptions()
+    options.register(parser)
+    parser.parse_args()
+    return options

@@ -1,0 +1,1 @@
+"""A precision compiler for JAX."""
