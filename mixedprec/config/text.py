@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from google.protobuf import json_format, text_format
-from google.protobuf.descriptor import FieldDescriptor
 
 from mixedprec.config.errors import FieldError, suggestion
 from mixedprec.config.messages import CachingCompilerOptions, Config, HloReducePrecisionOptions
@@ -20,7 +20,7 @@ _MESSAGES = {
     for message in (Config, HloReducePrecisionOptions, CachingCompilerOptions)
 }
 # Every field, by both of the names that JSON allows. No two messages share a name.
-_FIELDS: dict[str, FieldDescriptor] = {
+_FIELDS: dict[str, Any] = {
     name: field
     for message in _MESSAGES.values()
     for field in message.fields
@@ -79,7 +79,7 @@ def line_of(error: FieldError, text: str) -> int | None:
 
 
 def _blank_comment(token: re.Match[str]) -> str:
-    """Removes a comment and keeps its line ends. An unclosed one stays, for the parser to refuse."""
+    """Removes a comment but not its line ends. An unclosed one stays, to be refused."""
     comment = token["comment"]
     if comment is None or (comment.startswith("/*") and not token["closed"]):
         return token[0]

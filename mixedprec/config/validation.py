@@ -16,6 +16,8 @@ from mixedprec.ir.opcodes import OPCODE_NAMES, XLA_OPCODES
 
 FIRST_OWN_RULE_FIELD = 100
 FIRST_OWN_CONFIG_FIELD = 1000
+# No type is wider than float64, so more bits than it has can only be a slip.
+_BIT_RANGES = {"exponent_bits": (1, 11), "mantissa_bits": (0, 52)}
 
 
 def parse_rules(config: Config) -> tuple[Rule, ...]:
@@ -177,20 +179,11 @@ def _xla_rounder(options: HloReducePrecisionOptions) -> Rounder:
     ours = any(field.number >= FIRST_OWN_RULE_FIELD for field, _ in options.ListFields())
     if ours and not options.HasField("mantissa_bits"):
         raise FieldError("exponent_bits needs mantissa_bits, even if that is 0.", "exponent_bits")
+    for field, (lowest, highest) in _BIT_RANGES.items():
+        if not lowest <= (bits := getattr(options, field)) <= highest:
+            raise FieldError(f"{field} must be from {lowest} to {highest}, got {bits}.", field)
     gradient = _gradient_rounder(options, {})
-    try:
-        return Rounder.xla(options.exponent_bits, options.mantissa_bits, gradient=gradient)
-    except ValueError as error:
-        field = "exponent_bits" if _is_valid_mantissa(options.mantissa_bits) else "mantissa_bits"
-        raise FieldError(str(error), field) from None
-
-
-def _is_valid_mantissa(mantissa_bits: int) -> bool:
-    try:
-        Rounder.xla(8, mantissa_bits)
-    except ValueError:
-        return False
-    return True
+    return Rounder.xla(options.exponent_bits, options.mantissa_bits, gradient=gradient)
 
 
 def _modes(options: HloReducePrecisionOptions) -> dict[str, Any]:
@@ -215,4 +208,6 @@ def _gradient_rounder(options: HloReducePrecisionOptions, modes: dict[str, Any])
     if not options.gradient_format:
         return None
     with _blame("gradient_format"):
-        return Rounder.of(_plain(options.gradient_format), **modes)
+        format = Format(_plain(options.gradient_format))
+        own_scaling = {"scaling": None} if format.block_size else {}
+        return Rounder.of(format, **(modes | own_scaling))
