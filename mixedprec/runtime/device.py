@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ class Device:
     """
 
     jax_device: jax.Device
-    cpu: ClassVar[_Cpu] = _Cpu()
+    cpu = _Cpu()  # With an annotation, the dataclass would read it at import.
 
     def __init__(self, device: DeviceLike) -> None:
         if isinstance(device, Device):
