@@ -110,6 +110,12 @@ def _selector(options: HloReducePrecisionOptions) -> Selector:
     for field in ("opname_substrings_to_suffix", "exclude_opname_substrings"):
         if "" in getattr(options, field):
             raise FieldError(f"{field} holds an empty string, which is in every name.", field)
+    if "\b" in options.opname_regex:
+        raise FieldError(
+            r"opname_regex holds a backspace. For a word boundary, write \\b in a file, "
+            "or use a raw string in Python.",
+            "opname_regex",
+        )
     with _blame("opname_regex"):
         re.compile(options.opname_regex)
     selector = Selector(

@@ -146,6 +146,7 @@ def test_a_misspelling_gives_file_line_and_nearest_name(load, name, right, wrong
         ("a.txtpb", TEXT.replace("0\n", "-1\n"), ":6: "),
         ("a.txtpb", TEXT.replace("phase: FORWARD", "exponent_bits: 5"), ":13: rule 2: .*both"),
         ("a.txtpb", TEXT.replace('format: "float16"', ""), ":8: rule 2: it has no precision"),
+        ("a.txtpb", 'format: "float16"\nopname_regex: "h1\\b"', ":2: .*word boundary"),
         ("a.txtpb", TEXT + "/* open", ":18: "),
         ("a.txtpb", 'format: "float16"\nopcodes: dot', ":2: .*quotes"),
         ("a.txtpb", 'format: "float16"\nformat: "bfloat16"', ":2: .*multiple"),
@@ -187,6 +188,7 @@ def test_random_bytes_are_refused(load):
             load(rng.choice(["a.pb", "a.txtpb", "a.json"]), rng.randbytes(rng.randint(1, 12)))
 
 
+@pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
 def test_damaged_text_raises_only_config_errors(load):
     rng = random.Random(0)
     refused = 0
