@@ -1,5 +1,6 @@
 """Packs a rounding of real arrays into one jaxpr equation with a straight-through derivative."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -25,13 +26,14 @@ def as_equation(
     def straight_through(x: jax.Array, *operands: Any) -> jax.Array:
         if x.size == 0:
             return x
-        return _with_weak_type_of(x, _by_parts(round_real, x, *operands))
+        result = _sharded_like(x, functools.partial(_by_parts, round_real), *operands)
+        return _with_weak_type_of(x, result)
 
     @straight_through.defjvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
         tangent = tangents[0]
         if round_cotangent is not None:
-            tangent = _identity_with_transpose(tangent, round_cotangent, primals[1])
+            tangent = _identity_with_transpose(tangent, round_cotangent, *primals[:2])
         return straight_through(*primals), tangent
 
     def equation(x: jax.Array, seed: jax.Array | None = None, *operands: jax.Array) -> jax.Array:
@@ -39,6 +41,16 @@ def as_equation(
 
     equation.__name__ = equation.__qualname__ = ROUNDING_NAME
     return jax.jit(equation)
+
+
+def _sharded_like(x: jax.Array, fun: Callable[..., jax.Array], *operands: Any) -> jax.Array:
+    """`fun(x, *operands)`, left to the partitioner: blocks may straddle explicit shards."""
+    sharding = jax.typeof(x).sharding
+    if all(entry is None for entry in sharding.spec):
+        return fun(x, *operands)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        fun = jax.sharding.auto_axes(fun, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+        return fun(x, *operands)
 
 
 def _by_parts(
@@ -61,13 +73,16 @@ def _with_weak_type_of(x: jax.Array, result: jax.Array) -> jax.Array:
 
 
 def _identity_with_transpose(
-    tangent: jax.Array, round_cotangent: Rounding, seed: jax.Array | None
+    tangent: jax.Array, round_cotangent: Rounding, x: jax.Array, seed: jax.Array | None
 ) -> jax.Array:
     """Solves `1 * result = tangent`: the one public linear op whose transpose can be chosen, and
     which also batches and differentiates. A `custom_vjp` would rule out forward mode."""
+    if seed is not None:
+        # Under shard_map, what the solve closes over must vary along the same axes as its operand.
+        seed = fold_seed(seed, 1) + lax.full_like(x, 0, seed.dtype, seed.shape)
 
     def transposed(_: object, cotangent: jax.Array) -> jax.Array:
-        return round_cotangent(cotangent, None if seed is None else fold_seed(seed, 1))
+        return round_cotangent(cotangent, seed)
 
     result: jax.Array = lax.custom_linear_solve(lambda t: t, tangent, lambda _, t: t, transposed)
     return result

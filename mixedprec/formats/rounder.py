@@ -187,23 +187,18 @@ def _round_family(
         return _reduce_precision(x, *first.xla_bits)
     formats = [rounder.format for rounder in family if rounder.format]
     grid = select_grid([_grid(rounder, x.dtype) for rounder in family], member, layout_for(x.dtype))
-    stochastic = first.rounding == "stochastic" and seed is not None
-    noise = functools.partial(noise_for, seed) if stochastic and seed is not None else None
+    noise = None
+    if first.rounding == "stochastic" and seed is not None:
+        noise = functools.partial(noise_for, seed)
     if first.scaling is None:
         bits = round_bits(widen(x), grid, first.rounding, noise(x.shape) if noise else None)
         in_range = all(format.max <= float(jnp.finfo(x.dtype).max) for format in formats)
         return narrow(bits, x.dtype, exact=in_range)
 
-    scaled = functools.partial(
-        round_scaled,
-        grid=grid,
-        rounding=first.rounding,
-        scaling=first.scaling,
-        block_scale=formats[0].block_scale,
-        axes=() if first.scaling == "tensor" else _checked_axes(axes, x.ndim),
-        noise=noise,
-    )
-    return narrow(_sharded_like(x, scaled)(widen(x)), x.dtype, exact=False, clamp=True)
+    axes = () if first.scaling == "tensor" else _checked_axes(axes, x.ndim)
+    block_scale = formats[0].block_scale
+    bits = round_scaled(widen(x), grid, first.rounding, first.scaling, block_scale, axes, noise)
+    return narrow(bits, x.dtype, exact=False, clamp=True)
 
 
 def _grid(rounder: Rounder, dtype: np.dtype[Any]) -> Grid:
@@ -213,21 +208,6 @@ def _grid(rounder: Rounder, dtype: np.dtype[Any]) -> Grid:
         return grid_for(format, dtype, rounder.overflow == "saturate")
     top_exponent = None if format.block_scale == "e8m0" else TOP_EXPONENT
     return grid_for(format, layout_for(dtype).float, True, top_exponent)
-
-
-def _sharded_like(x: jax.Array, fun: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Leaves `fun` to the partitioner, as blocks may straddle explicitly sharded axes."""
-    sharding = jax.typeof(x).sharding
-    if all(entry is None for entry in sharding.spec):
-        return fun
-
-    def partitioned(bits: jax.Array) -> jax.Array:
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            axes = sharding.mesh.explicit_axes
-            result: jax.Array = jax.sharding.auto_axes(fun, axes=axes, out_sharding=sharding)(bits)
-        return result
-
-    return partitioned
 
 
 def _reduce_precision(x: jax.Array, exponent_bits: int, mantissa_bits: int) -> jax.Array:
