@@ -18,7 +18,7 @@ from mixedprec.formats.kernel import magnitude_of, round_bits
 
 def is_float(dtype: Any) -> bool:
     """Whether arrays of `dtype` are rounded: real floating and complex types are."""
-    return bool(jax.dtypes.issubdtype(dtype, jnp.inexact))
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def widen(x: jax.Array) -> jax.Array:
@@ -53,4 +53,4 @@ def narrow(bits: jax.Array, dtype: np.dtype[Any], *, exact: bool, clamp: bool = 
 
 def _onto_dtype(bits: jax.Array, dtype: np.dtype[Any], saturate: bool = False) -> jax.Array:
     own = format_of_dtype(dtype)
-    return bits if own is None else round_bits(bits, grid_for(own, FLOAT32.float, saturate))
+    return bits if own is None else round_bits(bits, grid_for(own, FLOAT32.float_dtype, saturate))

@@ -19,8 +19,8 @@ Parameter = int | jax.Array
 class Layout(NamedTuple):
     """float32 or float64, seen as a signed integer. Magnitudes order as their patterns do."""
 
-    float: np.dtype[Any]
-    int: np.dtype[Any]
+    float_dtype: np.dtype[Any]
+    int_dtype: np.dtype[Any]
     width: int
     mantissa_bits: int
     bias: int
@@ -38,11 +38,11 @@ def layout_for(dtype: np.dtype[Any]) -> Layout:
 
 
 def to_bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, layout_for(x.dtype).int)
+    return lax.bitcast_convert_type(x, layout_for(x.dtype).int_dtype)
 
 
 def to_float(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, layout_for(bits.dtype).float)
+    return lax.bitcast_convert_type(bits, layout_for(bits.dtype).float_dtype)
 
 
 class Grid(NamedTuple):
@@ -112,7 +112,7 @@ def grid_for(
 
     ceiling, bottom = top, Fraction(0)
     if top_exponent is None:
-        holder = format_of_dtype(dtype) or Format(layout.float)
+        holder = format_of_dtype(dtype) or Format(layout.float_dtype)
         ceiling = _floor(_floor(top, holder), format)
         bottom = _floor(top + smallest, holder) if format.is_integer else bottom
     saturate = saturate or not format.nan
@@ -143,7 +143,7 @@ def select_grid(grids: Sequence[Grid], index: jax.Array | int, layout: Layout) -
     """`grids[index]`. Parameters on which all agree stay static."""
     if len(set(grids)) == 1:
         return grids[0]
-    row = lax.dynamic_index_in_dim(jnp.asarray(grids, layout.int), index, keepdims=False)
+    row = lax.dynamic_index_in_dim(jnp.asarray(grids, layout.int_dtype), index, keepdims=False)
     return Grid._make(
         values[0] if len(set(values)) == 1 else row[column]
         for column, values in enumerate(zip(*grids, strict=True))

@@ -94,7 +94,9 @@ def _round_by_masking(
     mask = (1 << shift) - 1
     increment: Parameter
     if noise is not None:
-        increment = (noise >> jnp.asarray(layout.width - shift, noise.dtype)).astype(layout.int)
+        increment = (noise >> jnp.asarray(layout.width - shift, noise.dtype)).astype(
+            layout.int_dtype
+        )
     elif outward is not None:
         increment = jnp.where(outward, mask, 0)
     elif rounding == "toward_zero":

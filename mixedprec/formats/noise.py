@@ -14,7 +14,7 @@ _SPREAD, _FIRST, _SECOND = np.uint32(0x9E3779B9), np.uint32(0x85EBCA6B), np.uint
 def seed_from_key(key: jax.Array) -> jax.Array:
     """The seed for one PRNG key, typed or raw."""
     dtype, shape = getattr(key, "dtype", None), np.shape(key)
-    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not (shape == () if typed else dtype == np.uint32 and len(shape) == 1):
         found = type(key).__name__ if dtype is None else f"{dtype}{list(shape)}"
         raise TypeError(f"Expected one PRNG key, such as jax.random.key(0), not {found}.")

@@ -17,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from mixedprec.formats.carrier import is_float, narrow, widen
 from mixedprec.formats.equation import as_equation
-from mixedprec.formats.format import Format, FormatLike
+from mixedprec.formats.format import Format, FormatLike, format_of_dtype
 from mixedprec.formats.grid import Grid, grid_for, layout_for, select_grid, to_bits, to_float
 from mixedprec.formats.kernel import ROUNDING_MODES, round_bits
 from mixedprec.formats.noise import noise_for
@@ -192,7 +192,8 @@ def _round_family(
         noise = functools.partial(noise_for, seed)
     if first.scaling is None:
         bits = round_bits(widen(x), grid, first.rounding, noise(x.shape) if noise else None)
-        in_range = all(format.max <= float(jnp.finfo(x.dtype).max) for format in formats)
+        own = format_of_dtype(x.dtype)
+        in_range = own is not None and all(format.max <= own.max for format in formats)
         return narrow(bits, x.dtype, exact=in_range)
 
     axes = () if first.scaling == "tensor" else _checked_axes(axes, x.ndim)
@@ -207,7 +208,7 @@ def _grid(rounder: Rounder, dtype: np.dtype[Any]) -> Grid:
     if rounder.scaling is None:
         return grid_for(format, dtype, rounder.overflow == "saturate")
     top_exponent = None if format.block_scale == "e8m0" else TOP_EXPONENT
-    return grid_for(format, layout_for(dtype).float, True, top_exponent)
+    return grid_for(format, layout_for(dtype).float_dtype, True, top_exponent)
 
 
 def _reduce_precision(x: jax.Array, exponent_bits: int, mantissa_bits: int) -> jax.Array:

@@ -21,6 +21,9 @@ Scaling = Literal["tensor", "channel"] | int
 # long as the values and the scale stay inside float32.
 TOP_EXPONENT = 32
 _E8M0_LIMIT = 127
+# XLA's CPU backend fuses and vectorises a reduction up to this length. For a longer one it copies
+# the operand and runs a scalar loop.
+_FUSED_RUN = 32
 _E4M3 = Format("float8_e4m3fn")
 
 
@@ -46,7 +49,7 @@ def round_scaled(
     def round_groups(bits: jax.Array, over: tuple[int, ...], words: jax.Array | None) -> jax.Array:
         magnitude = magnitude_of(bits)
         finite = magnitude < layout_for(bits.dtype).inf
-        peak = jnp.max(jnp.where(finite, magnitude, 0), over, keepdims=True)
+        peak = _finite_peak(magnitude, over)
         if block_scale == "e8m0":
             rounded = round_magnitude(magnitude, bits, _microscaled(grid, peak), rounding, words)
         else:
@@ -66,6 +69,21 @@ def round_scaled(
     words = noise(bits.shape).reshape(blocked) if noise else None
     rounded = round_groups(bits.reshape(blocked), (axis + 1,), words).reshape(bits.shape)
     return lax.slice_in_dim(rounded, 0, length, axis=axis) if ragged else rounded
+
+
+def _finite_peak(magnitude: jax.Array, over: tuple[int, ...]) -> jax.Array:
+    """The largest finite magnitude over some axes, which are kept; 0 if there is none."""
+    layout = layout_for(magnitude.dtype)
+
+    def peak(lifted: jax.Array, axes: tuple[int, ...], keepdims: bool) -> jax.Array:
+        return jnp.maximum(lifted.max(axes, keepdims=keepdims), layout.one) - layout.one
+
+    lifted = magnitude + layout.one  # inf and NaN wrap around to negative numbers.
+    last = magnitude.ndim - 1
+    if last in over and lifted.shape[last] > _FUSED_RUN and lifted.shape[last] % _FUSED_RUN == 0:
+        folded = lifted.reshape(*lifted.shape[:-1], _FUSED_RUN, -1)
+        return peak(folded, (last,), False).max(over, keepdims=True)
+    return peak(lifted, over, True)
 
 
 def _microscaled(grid: Grid, peak: jax.Array) -> Grid:
@@ -133,7 +151,7 @@ def _round_under_peak(
     layout = layout_for(bits.dtype)
     magnitude = jnp.minimum(magnitude_of(bits), peak)
     down, up = _unit_powers(peak)
-    scale = _divide(to_float(peak) * down, to_float(jnp.asarray(grid.ceiling, layout.int)))
+    scale = _divide(to_float(peak) * down, to_float(jnp.asarray(grid.ceiling, layout.int_dtype)))
     scaled = to_bits(_divide(to_float(magnitude) * down, scale))
     # The scale is inexact, and that must not move the peak, going in or coming out.
     scaled = jnp.where(magnitude >= jnp.maximum(peak, 1), grid.ceiling, scaled)

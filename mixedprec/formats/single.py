@@ -14,6 +14,8 @@ from mixedprec.formats.format import FormatLike
 from mixedprec.formats.noise import seed_from_key
 from mixedprec.formats.rounder import Rounder, equation_for
 
+_ARRAYS = (jax.Array, jax.core.Tracer)
+
 
 def round_to(
     x: ArrayLike | Sequence[Any],
@@ -47,7 +49,8 @@ def round_to(
         >>> float(round_to(1000.0, "float8_e4m3fn", overflow="saturate"))
         448.0
     """
-    rounded, stochastic = _prepared(format, rounding, overflow, scaling, axis)
+    name: Any = format  # Every dtype is hashable, though its type does not say so.
+    rounded, stochastic = _prepared(name, rounding, overflow, scaling, axis)
     if stochastic:
         if key is None:
             raise ValueError("Stochastic rounding needs a key: pass key=jax.random.key(0).")
@@ -63,9 +66,6 @@ def round_to(
         result = np.asarray(rounded(np.asarray(x)))
     with np.errstate(over="ignore"):
         return jnp.asarray(result.item() if type(x) in (float, complex) else result)
-
-
-_ARRAYS = (jax.Array, jax.core.Tracer)
 
 
 def _as_array(x: Any) -> Any:

@@ -159,7 +159,7 @@ def round_exactly(x, format, mode, saturate):
 
 
 def random_format(rng, info):
-    """Its largest value fits the carrier. Its smallest often lies among the carrier's subnormals."""
+    """Its largest value fits the carrier. Its smallest is often a carrier subnormal."""
     e, m = rng.randint(2, 8), rng.choice([0, 0, 1, 2, 3, 7, info.nmant - 1, info.nmant])
     deep = -info.minexp + rng.randint(-3, 12)
     lowest, highest = 2**e - info.maxexp, 1075 - m

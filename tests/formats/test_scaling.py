@@ -69,7 +69,7 @@ def fake_quantize(x, name, axis):
 
 @pytest.mark.parametrize("name", ["int8", "int2", "float8_e4m3fn", "float4_e2m1fn"])
 def test_tensor_channel_and_block_scales_follow_the_usual_formula(name):
-    x = normal(12, 5, 8).astype(ml_dtypes.bfloat16).astype(np.float32)  # Rich in ties.
+    x = normal(12, 5, 64).astype(ml_dtypes.bfloat16).astype(np.float32)  # Rich in ties.
     blocks = [fake_quantize(part, name, 0) for part in (x[:5], x[5:10], x[10:])]
     cases = [
         ("tensor", -1, fake_quantize(x, name, None)),
