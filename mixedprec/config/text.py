@@ -131,6 +131,9 @@ def _explain(error: text_format.ParseError | json_format.ParseError, text: str) 
         )
         hint = suggestion(value.strip("\"'").upper(), names)
         message = f"unknown value {value!r}.{hint} The choices are {', '.join(names)}."
+    elif place := re.search(r"\[(\d+)\]\.(\w+)\W*$", message):  # JSON's path to a rule's field.
+        if place[2] in _FIELDS:
+            return FieldError(message, _FIELDS[place[2]].name, rule=int(place[1]))
     elif failed := re.search(r"Failed to parse (\w+) field: (?!Failed)", message):
         field = _FIELDS[failed[1]].name if failed[1] in _FIELDS else ""
         message = message[failed.start() :]

@@ -215,5 +215,6 @@ def _gradient_rounder(options: HloReducePrecisionOptions, modes: dict[str, Any])
         return None
     with _blame("gradient_format"):
         format = Format(_plain(options.gradient_format))
-        own_scaling = {"scaling": None} if format.block_size else {}
-        return Rounder.of(format, **(modes | own_scaling))
+        if format.block_size:
+            modes = modes | {"scaling": None}
+        return Rounder.of(format, **modes)

@@ -147,6 +147,7 @@ def test_a_misspelling_gives_file_line_and_nearest_name(load, name, right, wrong
         ("a.txtpb", TEXT.replace("phase: FORWARD", "exponent_bits: 5"), ":13: rule 2: .*both"),
         ("a.txtpb", TEXT.replace('format: "float16"', ""), ":8: rule 2: it has no precision"),
         ("a.txtpb", 'format: "float16"\nopname_regex: "h1\\b"', ":2: .*word boundary"),
+        ("a.json", JSON.replace(": 8", ": NaN"), ":4: .*integer"),
         ("a.txtpb", TEXT + "/* open", ":18: "),
         ("a.txtpb", 'format: "float16"\nopcodes: dot', ":2: .*quotes"),
         ("a.txtpb", 'format: "float16"\nformat: "bfloat16"', ":2: .*multiple"),
