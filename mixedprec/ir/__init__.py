@@ -1,1 +1,1 @@
-"""Reading and re-tracing jaxprs."""
+"""The one jaxpr interpreter; op names and opcodes; every difference between JAX versions."""

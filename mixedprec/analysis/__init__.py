@@ -1,0 +1,1 @@
+"""`explain`, `profile`, `sweep`, `tune`, and how reports are shown."""

@@ -1,0 +1,137 @@
+"""`explain`: what a config would do to a function, without running it."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from mixedprec.analysis.report import Report, Table, short_source
+from mixedprec.analysis.subject import trace_subject
+from mixedprec.config import ConfigSource, Rule, load_config, parse_rules
+from mixedprec.ir.program import Body, Site, walk
+from mixedprec.ir.tracing import TracedCall, argument_name
+from mixedprec.passes.selection import Placement, Selection
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundingRow:
+    """One rounding.
+
+    Attributes:
+        rule: The position of its rule in the config, from 0.
+        name: The op's name.
+        opcode: The op's HLO opcode, or "parameter" or "constant".
+        value: Which value: "input 0", "output 0", or an argument such as "params['w']".
+        shape: The value's shape.
+        dtype: The value's type.
+        format: How it is rounded.
+        phase: "forward" or "backward".
+        source: The user's `file:line`.
+    """
+
+    rule: int
+    name: str
+    opcode: str
+    value: str
+    shape: tuple[int, ...]
+    dtype: str
+    format: str
+    phase: str
+    source: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Report):
+    """What `explain` returns: `rows` in program order, and the `rules` that they refer to."""
+
+    rules: tuple[Rule, ...]
+    rows: tuple[RoundingRow, ...]
+
+    def tables(self) -> list[Table]:
+        tables = []
+        for index, rule in enumerate(self.rules):
+            cells = [
+                (r.name, r.opcode, r.value, _type(r), r.phase, short_source(r.source))
+                for r in self.rows
+                if r.rule == index
+            ]
+            title = f"Rule {index + 1}, {rule}: {len(cells):,} rounded"
+            tables.append(Table(title, ("op", "opcode", "value", "type", "phase", "source"), cells))
+        return tables
+
+
+def _type(row: RoundingRow) -> str:
+    return f"{row.dtype}[{','.join(map(str, row.shape))}]"
+
+
+def explain(
+    fun: Callable[..., Any],
+    args: tuple[Any, ...],
+    config: ConfigSource,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+) -> Explanation:
+    """Lists what each rule rounds. The function is traced, never run.
+
+    Args:
+        fun: The function, as it would be given to `reduce_precision` or `jit`.
+        args: Its arguments, as a tuple. A `jax.ShapeDtypeStruct` can stand for an array.
+        config: Anything that `load_config` takes.
+        kwargs: Its keyword arguments.
+        static_argnums: Positions of arguments that are neither traced nor rounded.
+        static_argnames: The same, by name.
+
+    Returns:
+        A report with one of its `rows` for each rounding.
+
+    Raises:
+        NoMatchError: If a rule rounds nothing.
+
+    Example:
+        >>> report = explain(lambda x: x * x + 1, (1.5,), "OP_OUTPUTS=5,10:multiply")
+        >>> [(row.name, row.value) for row in report.rows]
+        [('mul', 'output 0')]
+    """
+    rules = parse_rules(load_config(config))
+    call = trace_subject(fun, args, kwargs, static_argnums, static_argnames)
+    selection = Selection(rules)
+    selection.check(call.body)
+    return Explanation(rules, tuple(_rounding_rows(fun, call, selection)))
+
+
+def _rounding_rows(
+    fun: Callable[..., Any], call: TracedCall, selection: Selection
+) -> Iterator[RoundingRow]:
+    def row(at: Placement, name: str, opcode: str, value: str, site: Site | None) -> RoundingRow:
+        aval, rounder = at.atom.aval, selection.rules[at.rule].rounder
+        phase = "backward" if site and site.op.scope.backward else "forward"
+        source = site.source if site else _definition(fun)
+        dtype = aval.dtype.name
+        return RoundingRow(
+            at.rule, name, opcode, value, aval.shape, dtype, str(rounder), phase, source
+        )
+
+    def result_rows(body: Body, site: Site | None) -> Iterator[RoundingRow]:
+        for at in selection.on_results(body):
+            yield row(at, body.scope.name("constant"), "constant", f"result {at.position}", site)
+
+    paths = call.arguments.paths()
+    for at in selection.on_parameters(call.body):
+        yield row(at, "parameter", "parameter", argument_name(fun, paths[at.position]), None)
+    for site in walk(call.body):
+        op = site.op
+        for at in selection.on_op(op):
+            if at.side == "constant":
+                yield row(at, op.name, "constant", f"input {at.position}", site)
+            else:
+                yield row(at, op.name, op.opcodes[0], f"{at.side} {at.position}", site)
+        for body in () if op.is_rounding else op.bodies:
+            yield from result_rows(body, site)
+    yield from result_rows(call.body, None)
+
+
+def _definition(fun: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(fun), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""

@@ -1,0 +1,1 @@
+"""`jit`: signatures, the LRU, and the shortcut's decisions."""

@@ -1,0 +1,114 @@
+"""Finds or compiles the executable for a call."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from mixedprec.compiler.executable import Executable, WrongSignatureError
+from mixedprec.compiler.pipeline import Convention, Pipeline
+from mixedprec.compiler.shortcut import Shortcut
+from mixedprec.compiler.signature import (
+    Call,
+    Context,
+    current_context,
+    describe_change,
+    read_call,
+    thaw,
+)
+from mixedprec.compiler.store import Key, Store
+from mixedprec.ir import compat
+
+# A wrong guess costs about what this many right ones save.
+_STREAK_BEFORE_GUESSING = 32
+
+Runner = Callable[[Call], Any]
+
+
+class Dispatcher:
+    """The cache of one `mixedprec.jit` function."""
+
+    def __init__(self, pipeline: Pipeline, name: str, capacity: int, use_shortcut: bool) -> None:
+        self.pipeline = pipeline
+        self.store = Store(name, capacity)
+        self.shortcut = Shortcut(pipeline, self.store) if use_shortcut else None
+        self._context: Context | None = None
+        self._previous_id = self._streak = 0
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        convention = self.pipeline.convention(args, kwargs)
+        # The last context seen is a safe guess, as an executable refuses any but its own.
+        call = read_call(args, kwargs, convention.static, self._context)
+        try:
+            runner = self._find(call)
+        except TypeError as error:
+            raise TypeError(
+                f"An argument of {self.store.name} is static or is no array, so it must be "
+                f"hashable: {error}. Pass a tuple for a list, or a frozen dataclass."
+            ) from error
+        if runner is not None:
+            try:
+                return runner(call)
+            except WrongSignatureError:
+                pass
+
+        context = self._context = current_context()
+        refused = runner is not None and context is call.signature.context
+        call = call._replace(signature=call.signature._replace(context=context))
+        if not refused:
+            with self.store.locks.holding(call.signature):
+                runner = self._find(call)
+                if runner is None:
+                    return self._compile_and_run(call, convention, pad=True)
+            with contextlib.suppress(WrongSignatureError):
+                return runner(call)
+        return self._compile_and_run(call, convention, pad=False)
+
+    def _find(self, call: Call) -> Runner | None:
+        executable = self.store.executables.get(Key(call.signature))
+        if executable is not None:
+            return lambda call: self._hit(executable, call)
+        self._streak, self.store.likeliest = 0, None
+        return self.shortcut.find(call) if self.shortcut else None
+
+    def _hit(self, executable: Executable, call: Call) -> Any:
+        store = self.store
+        self._streak = self._streak + 1 if id(executable) == self._previous_id else 0
+        self._previous_id, store.likeliest = id(executable), None
+        result = executable.call(*call.args, **call.kwargs)
+        store.hits += 1
+        if self._streak >= _STREAK_BEFORE_GUESSING:
+            self._streak = 0
+            self._guess_next_time(executable, call)
+        return result
+
+    def _guess_next_time(self, executable: Executable, call: Call) -> None:
+        if not call.has_frozen and compat.is_eager():
+            self.store.promote(Key(call.signature), executable)
+
+    def _compile_and_run(self, call: Call, convention: Convention, pad: bool) -> Any:
+        store = self.store
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return thaw(self.pipeline.function(convention.static)(*call.args, **call.kwargs))
+        runs_now = compat.is_eager()
+        executable = self.pipeline.executable(convention)
+        with store.timing():
+            traced = executable.trace(call.args, call.kwargs)
+        if self.shortcut and pad and runs_now:
+            runner = self.shortcut.admit(call, convention, traced)
+            if runner is not None:
+                with contextlib.suppress(WrongSignatureError):
+                    return runner(call)
+
+        known = [key.signature for key, _ in store.executables.items() if not key.padded_axes]
+        store.note_miss(lambda: describe_change(self.pipeline.fun, call.signature, known))
+        if runs_now:
+            with store.timing():
+                executable.compile(traced)
+        try:
+            return executable.call(*call.args, **call.kwargs)
+        finally:
+            store.add(Key(call.signature), executable)
+            if len(store.executables) == 1:
+                self._guess_next_time(executable, call)

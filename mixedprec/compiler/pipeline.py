@@ -1,0 +1,86 @@
+"""What `jit` compiles: the user's function under its policy and its rules."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from mixedprec.compiler.executable import Executable
+from mixedprec.compiler.signature import freeze, thaw
+from mixedprec.config import Rule
+from mixedprec.ir.jitted import inherited_options, is_jitted
+from mixedprec.ir.tracing import StaticArguments, replaced
+from mixedprec.passes.reduce_precision import is_stochastic, rounding_rewrite
+from mixedprec.passes.wrapping import named_like, own_keywords, rewritten
+from mixedprec.runtime import Settings, configuration
+
+
+class Convention(NamedTuple):
+    """How one form of call is passed to `jax.jit`."""
+
+    static: StaticArguments
+    options: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """A function, and all that `mixedprec.jit` was told about it."""
+
+    fun: Callable[..., Any]
+    rules: tuple[Rule, ...]
+    own_settings: Settings
+    given: Convention
+    _inherited: dict[Hashable, Convention] = dataclasses.field(default_factory=dict)
+
+    @property
+    def settings(self) -> Settings:
+        return self.own_settings.over(configuration.settings)
+
+    def convention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Convention:
+        """The given options, with the static and donated arguments of an already jitted `fun`."""
+        if not is_jitted(self.fun):
+            return self.given
+        form = (len(args), *kwargs)
+        if form not in self._inherited:
+            found = inherited_options(self.fun, args, own_keywords(self.fun, kwargs))
+            given = self.given.options
+            static = self.given.static.with_options(found)
+            options = {**found, **given}
+            options.update(static_argnums=tuple(static.positions))
+            options.update(static_argnames=tuple(static.names))
+            if "donate_argnums" in given or "donate_argnames" in given:
+                options.update({n: given.get(n) for n in ("donate_argnums", "donate_argnames")})
+            self._inherited[form] = Convention(static, options)
+        return self._inherited[form]
+
+    def transformed(self, static: StaticArguments) -> Callable[..., Any]:
+        """The function with its numerics changed, for the settings in force now."""
+        fun = self.fun
+        if self.rules:
+            fun = rewritten(fun, rounding_rewrite(self.rules), static, is_stochastic(self.rules))
+        return fun
+
+    def function(self, static: StaticArguments) -> Callable[..., Any]:
+        """The transformed function as `jax.jit` calls it, with frozen leaves in and out."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            untraced, dynamic = static.split(args, kwargs)
+            args, kwargs = replaced(*thaw(dynamic), values=untraced)
+            fun = self.transformed(static)
+            return freeze(fun(*args, **own_keywords(fun, kwargs)))
+
+        return named_like(self.fun, run)
+
+    def executable(self, convention: Convention) -> Executable:
+        """A new cache entry, not yet traced."""
+        static, options = convention
+        return Executable(self.function(static), options, self.settings.backend)
+
+
+def checked_convention(fun: Callable[..., Any], options: Mapping[str, Any]) -> Convention:
+    """The user's `jax.jit` options. JAX checks them now, and not at the first call."""
+    options = {n: tuple(v) if isinstance(v, Iterator) else v for n, v in options.items()}
+    jax.jit(fun, **options)
+    argnums, argnames = options.get("static_argnums"), options.get("static_argnames")
+    return Convention(StaticArguments.of(fun, argnums, argnames), options)

@@ -1,0 +1,95 @@
+"""The one jaxpr interpreter. A pass is a subclass that overrides a few hooks."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+from jax.extend import core, source_info_util
+
+from mixedprec.ir.calls import CALL_RULES
+from mixedprec.ir.compat import Value
+from mixedprec.ir.control_flow import CONTROL_FLOW_RULES
+from mixedprec.ir.custom_rules import CUSTOM_RULES
+from mixedprec.ir.program import Body, Op
+
+_RULES = {**CALL_RULES, **CONTROL_FLOW_RULES, **CUSTOM_RULES}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Interpreter:
+    """Runs a body op by op, eagerly or into the enclosing trace, and so rewrites it.
+
+    Attributes:
+        context: A pytree of arrays that the hooks need, such as a seed. It is handed into every
+            nested body as an operand, so that no derivative rule closes over a tracer.
+    """
+
+    context: Any = None
+
+    def apply(self, op: Op, args: list[Value]) -> list[Value]:
+        """Hook: evaluate one op. Calls and control flow go on to `enter`."""
+        return self.enter(op, args) if op.bodies and not op.is_rounding else op.bind(args)
+
+    def finish(self, body: Body, results: list[Value]) -> list[Value]:
+        """Hook: see a body's results as they leave it."""
+        return results
+
+    def settle(self, value: Value, aval: Any) -> Value:
+        """Hook: give a value its original type, where a loop, branch or custom rule needs it."""
+        return value
+
+    @property
+    def counts_steps(self) -> bool:
+        """Hook: whether loops must supply an index. If not, it is None."""
+        return False
+
+    def at_step(self, index: Value) -> Self:
+        """Hook: the interpreter for one iteration of a loop."""
+        return self
+
+    def scan_step(
+        self, op: Op, index: Value, consts: list[Value], carry: list[Value], slices: list[Value]
+    ) -> list[Value]:
+        """Hook: one iteration of a scan."""
+        return self.at_step(index).run(op.bodies[0], [*consts, *carry, *slices])
+
+    def cache_key(self, op: Op) -> Hashable | None:
+        """Hook: all that the rewrite of a call depends on, but for its jaxprs, scope and types.
+
+        None turns caching off. The key must not refer to the program.
+        """
+        return None
+
+    def with_context(self, context: Any) -> Self:
+        return self if context is self.context else dataclasses.replace(self, context=context)
+
+    def enter(self, op: Op, args: list[Value]) -> list[Value]:
+        """Rebuild a call or a control-flow op around its rewritten bodies."""
+        return _RULES[op.primitive](self, op, args)
+
+    def settled(self, values: Sequence[Value], atoms: Sequence[Any]) -> list[Value]:
+        return [self.settle(value, atom.aval) for value, atom in zip(values, atoms, strict=True)]
+
+    def run(self, body: Body, args: Sequence[Value], only: set[Op] | None = None) -> list[Value]:
+        """Evaluate a body. If `only` is given, all its other ops stay as they are."""
+        jaxpr, last_readers = body.jaxpr, body.last_readers
+        env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*body.consts, *args), strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [atom.val if type(atom) is core.Literal else env[atom] for atom in atoms]
+
+        outer_names = source_info_util.current_name_stack()
+        for op in body.ops:
+            eqn = op.eqn
+            traceback, names = eqn.source_info.traceback, outer_names + eqn.source_info.name_stack
+            with source_info_util.user_context(traceback, name_stack=names), eqn.ctx.manager:
+                if only is None or op in only:
+                    results = self.apply(op, read(eqn.invars))
+                else:
+                    results = op.bind(self.settled(read(eqn.invars), eqn.invars))
+            env.update(zip(eqn.outvars, results, strict=True))
+            for atom in eqn.invars:  # An eager run would otherwise hold every activation.
+                if type(atom) is not core.Literal and last_readers[atom] is op:
+                    env.pop(atom, None)
+        results = read(jaxpr.outvars)
+        return self.finish(body, results) if only is None else results

@@ -1,0 +1,79 @@
+"""An op's scope path, its phase, and the line of the user's code that made it."""
+
+import functools
+import os
+import re
+import sysconfig
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mixedprec.ir.compat import Equation
+
+_RECOMPUTED = "rematted_computation"
+# jnp.einsum opens a scope named after its subscripts, which no user wrote as a layer name.
+_EINSUM_SUBSCRIPTS = re.compile(r"(?=.*(,|->))[a-zA-Z., ]*(->[a-zA-Z. ]*)?")
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDERS = (_OUR_FOLDER, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+_TOOL_FILE = re.compile(r"[/\\](jax|jaxlib|mixedprec)[/\\]")
+
+
+class Scope(NamedTuple):
+    """Where an op stands. Recomputed ops are forward ops that remat runs again."""
+
+    path: str = ""
+    backward: bool = False
+    recomputed: bool = False
+
+    def name(self, primitive: str) -> str:
+        return f"{self.path}/{primitive}" if self.path else primitive
+
+
+def scope_of(eqn: Equation, outer: Scope) -> Scope:
+    stack = eqn.source_info.name_stack.stack
+    if not stack:
+        return outer
+    # Scope and Transform entries are tuples that compare equal, so the kind goes in the key.
+    entries = tuple((type(entry).__name__ == "Scope", entry.name) for entry in stack)
+    return _extend(outer, entries, bool(eqn.params.get("differentiated")))
+
+
+@functools.lru_cache(maxsize=4096)
+def _extend(outer: Scope, entries: tuple[tuple[bool, str], ...], repeats: bool) -> Scope:
+    names: list[str] = []
+    _, backward, recomputed = outer
+    transposed_at = None
+    for is_scope, name in entries:
+        if not is_scope:
+            if name == "transpose":
+                backward, recomputed, transposed_at = True, False, len(names)
+            elif name == "jvp" and transposed_at is not None:
+                # A custom backward rule repeats the scopes that enclose the `grad` call.
+                del names[transposed_at:]
+                transposed_at = None
+        elif name == _RECOMPUTED:
+            backward, recomputed = False, True
+        elif not _EINSUM_SUBSCRIPTS.fullmatch(name):
+            names.append(name)
+    while repeats:  # Each differentiation of a remat repeats its scopes.
+        counts = range(len(names) // 2, 0, -1)
+        count = next((n for n in counts if names[-n:] == names[-2 * n : -n]), 0)
+        del names[len(names) - count :]
+        repeats = count > 0 and sum(entry == (False, "jvp") for entry in entries) not in (1, 2)
+    return Scope("/".join(filter(None, (outer.path, *names))), backward, recomputed)
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS) or "-packages" + os.sep in file
+
+
+def source_of(eqns: Sequence[Equation]) -> str:
+    """The user's `file:line` for the last equation; the others are the calls around it."""
+    frames: list[Any] = []
+    for eqn in reversed(eqns):
+        if eqn.source_info.traceback is not None:
+            frames += eqn.source_info.traceback.frames
+    ours = (frame for frame in frames if not _is_library(frame.file_name))
+    installed = (frame for frame in frames if not _TOOL_FILE.search(frame.file_name))
+    frame = next(ours, None) or next(installed, None)
+    return f"{frame.file_name}:{frame.line_num}" if frame else ""

@@ -1,0 +1,1 @@
+"""Rewrites of a traced program, each a subclass of the one interpreter."""
