@@ -141,7 +141,10 @@ def english_text(part: Literal["calibration", "held_out"] = "held_out") -> str:
 
 def tokenize(text: str, length: int = 256, rows: int | None = None) -> NDArray[np.int32]:
     """Cuts a text into at most `rows` rows of `length` tokens; a shorter text gives one row."""
-    ids = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(text).ids
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0; Transformers still needs an older one.
+        tokenizer = tokenizer.compile()
+    ids = tokenizer.encode(text).ids
     if not 2 <= length <= CONTEXT:
         raise ValueError(f"A row has from 2 to {CONTEXT} tokens, not {length}.")
     if len(ids) < 2:

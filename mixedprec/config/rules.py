@@ -68,7 +68,7 @@ class Selector:
 
     def __str__(self) -> str:
         words = [", ".join(sorted(self.opcodes)) or "all ops"]
-        names = [*map(repr, self.substrings), *(f"/{regex}/" for regex in self.regexes)]
+        names = [*map(repr, self.substrings), *(f"regex {regex}" for regex in self.regexes)]
         if names:
             words.append(f"named {' or '.join(names)}")
         if self.excludes:
