@@ -1,6 +1,7 @@
 """Times `round_to` beside a jitted `x + 1`, gfloat, pychop, Qwix and torchao.
 
-Every peer is compiled (`jax.jit` or `torch.compile`). A peer that is not installed is skipped.
+Peers run under `jax.jit` or `torch.compile`, except torchao's MX formats: torch.compile has no CPU
+type for their scales. A peer that is not installed is skipped.
 """
 
 import functools
@@ -118,23 +119,23 @@ def torchao_call(case: Case, x: jax.Array) -> Call | None:
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
-    def microscaled(dtype: Any) -> Callable[[Any], Any]:
-        return lambda x: MXTensor.to_mx(x, dtype, 32).dequantize(torch.float32)
+    def compiled(fun: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(fun, dynamic=False)
 
     def nvfp4(x: Any) -> Any:
         scale = per_tensor_amax_to_scale(x.abs().max())
         return NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale).dequantize(torch.float32)
 
-    round_trip = {
-        Case("bfloat16", "stochastic"): lambda x: _fp32_to_bf16_sr(x).float(),
-        Case("mxfp8_e4m3"): microscaled(torch.float8_e4m3fn),
-        Case("mxfp4"): microscaled(torch.float4_e2m1fn_x2),
-        Case("nvfp4"): nvfp4,
-    }.get(case)
-    if round_trip is None:
-        return None
     torch.compiler.reset()  # Past a few shapes for one function, it would stop compiling.
-    return functools.partial(torch.compile(round_trip, dynamic=False), torch.tensor(np.array(x)))
+    tensor = torch.tensor(np.array(x))
+    if case == Case("bfloat16", "stochastic"):
+        return functools.partial(compiled(lambda x: _fp32_to_bf16_sr(x).float()), tensor)
+    if case == Case("nvfp4"):
+        return functools.partial(compiled(nvfp4), tensor)
+    dtype = {"mxfp8_e4m3": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}.get(case.format)
+    if dtype is None:
+        return None
+    return lambda: MXTensor.to_mx(tensor, dtype, 32).dequantize(torch.float32)
 
 
 PEERS = {"gfloat": gfloat_call, "pychop": pychop_call, "qwix": qwix_call, "torchao": torchao_call}
