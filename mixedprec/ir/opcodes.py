@@ -2,135 +2,28 @@
 
 # Numbered as in TensorFlow 1.15 and 2.0, the last releases with the pass. Never reorder.
 XLA_OPCODES: tuple[str, ...] = tuple(
-    [
-        "abs",
-        "add",
-        "add-dependency",
-        "after-all",
-        "all-reduce",
-        "all-to-all",
-        "atan2",
-        "batch-norm-grad",
-        "batch-norm-inference",
-        "batch-norm-training",
-        "bitcast",
-        "bitcast-convert",
-        "broadcast",
-        "call",
-        "ceil",
-        "cholesky",
-        "clamp",
-        "collective-permute",
-        "count-leading-zeros",
-        "compare",
-        "complex",
-        "concatenate",
-        "conditional",
-        "constant",
-        "convert",
-        "convolution",
-        "copy",
-        "copy-done",
-        "copy-start",
-        "cosine",
-        "custom-call",
-        "divide",
-        "domain",
-        "dot",
-        "dynamic-slice",
-        "dynamic-update-slice",
-        "exponential",
-        "exponential-minus-one",
-        "fft",
-        "floor",
-        "fusion",
-        "gather",
-        "get-dimension-size",
-        "get-tuple-element",
-        "imag",
-        "infeed",
-        "iota",
-        "is-finite",
-        "log",
-        "log-plus-one",
-        "and",
-        "not",
-        "or",
-        "xor",
-        "map",
-        "maximum",
-        "minimum",
-        "multiply",
-        "negate",
-        "outfeed",
-        "pad",
-        "parameter",
-        "partition-id",
-        "popcnt",
-        "power",
-        "real",
-        "recv",
-        "recv-done",
-        "reduce",
-        "reduce-precision",
-        "reduce-window",
-        "remainder",
-        "replica-id",
-        "reshape",
-        "reverse",
-        "rng",
-        "rng-get-and-update-state",
-        "round-nearest-afz",
-        "rsqrt",
-        "scatter",
-        "select",
-        "select-and-scatter",
-        "send",
-        "send-done",
-        "shift-left",
-        "shift-right-arithmetic",
-        "shift-right-logical",
-        "sign",
-        "sine",
-        "slice",
-        "sort",
-        "sqrt",
-        "subtract",
-        "tanh",
-        "trace",
-        "transpose",
-        "triangular-solve",
-        "tuple",
-        "tuple-select",
-        "while",
-    ]
+    """
+    abs add add-dependency after-all all-reduce all-to-all atan2 batch-norm-grad
+    batch-norm-inference batch-norm-training bitcast bitcast-convert broadcast call ceil cholesky
+    clamp collective-permute count-leading-zeros compare complex concatenate conditional constant
+    convert convolution copy copy-done copy-start cosine custom-call divide domain dot
+    dynamic-slice dynamic-update-slice exponential exponential-minus-one fft floor fusion gather
+    get-dimension-size get-tuple-element imag infeed iota is-finite log log-plus-one and not or
+    xor map maximum minimum multiply negate outfeed pad parameter partition-id popcnt power real
+    recv recv-done reduce reduce-precision reduce-window remainder replica-id reshape reverse rng
+    rng-get-and-update-state round-nearest-afz rsqrt scatter select select-and-scatter send
+    send-done shift-left shift-right-arithmetic shift-right-logical sign sine slice sort sqrt
+    subtract tanh trace transpose triangular-solve tuple tuple-select while
+    """.split()
 )
 
 CALLS = frozenset(
-    [
-        "jit",
-        "remat2",
-        "remat_opt",
-        "call",
-        "closed_call",
-        "eval_jaxpr",
-        "composite",
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "custom_jvp_call_jaxpr",
-        "custom_vmap_call",
-        "custom_linear_solve",
-        "linear_call",
-        "shard_map",
-        "run_state",
-        "call_hi_primitive",
-        "call_hi_primitive_linearized",
-        "xla_metadata_call",
-        "program_order",
-        "core_map",
-        "custom_partitioning",
-        "call_exported",
-    ]
+    """
+    jit remat2 remat_opt call closed_call eval_jaxpr composite custom_jvp_call custom_vjp_call
+    custom_jvp_call_jaxpr custom_vmap_call custom_linear_solve linear_call shard_map run_state
+    call_hi_primitive call_hi_primitive_linearized xla_metadata_call program_order core_map
+    custom_partitioning call_exported
+    """.split()
 )
 CONTROL_FLOW = CALLS | {"while", "scan", "cond", "conditional"}
 

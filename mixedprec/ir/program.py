@@ -15,20 +15,8 @@ from mixedprec.ir.names import Scope, scope_of, source_of
 from mixedprec.ir.opcodes import CALLS, PRIMITIVE_OPCODES
 
 _MOVES_DATA = frozenset(
-    [
-        "copy",
-        "select",
-        "broadcast",
-        "reshape",
-        "convert",
-        "compare",
-        "slice",
-        "dynamic-slice",
-        "dynamic-update-slice",
-        "gather",
-        "scatter",
-        "custom-call",
-    ]
+    """copy select broadcast reshape convert compare slice dynamic-slice dynamic-update-slice
+    gather scatter custom-call""".split()
 )
 
 
@@ -269,20 +257,8 @@ def _expansion(eqn: Equation) -> list[_Entry]:
 
 _ENTRIES: dict[str, Callable[[Equation], list[_Entry]]] = {
     **dict.fromkeys(
-        [
-            "jit",
-            "remat2",
-            "call",
-            "closed_call",
-            "eval_jaxpr",
-            "composite",
-            "xla_metadata_call",
-            "shard_map",
-            "custom_jvp_call",
-            "custom_vjp_call",
-            "custom_vmap_call",
-            "linear_call",
-        ],
+        """jit remat2 call closed_call eval_jaxpr composite xla_metadata_call shard_map
+        custom_jvp_call custom_vjp_call custom_vmap_call linear_call""".split(),
         _call,
     ),
     "remat_opt": lambda eqn: [_Entry(eqn.params["fwd_jaxpr"], range(len(eqn.invars)))],
