@@ -16,7 +16,10 @@ from mixedprec.ir import compat
 from mixedprec.passes.wrapping import named_like
 from mixedprec.runtime import Backend, placement
 
-_LOWERING_STARTS = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+_COMPILE_STARTS = (
+    "/jax/core/compile/jaxpr_to_mlir_module_duration",
+    "/jax/core/compile/backend_compile_duration",
+)
 
 
 class WrongSignatureError(Exception):
@@ -32,15 +35,15 @@ class _Guess(threading.local):
 guess = _Guess()
 
 
-def _refuse_lowering(event: str, value: object, **details: object) -> None:
+def _refuse_compile(event: str, value: object, **details: object) -> None:
     # A new device or sharding recompiles without a new trace, so the trace cannot refuse it.
-    if event == _LOWERING_STARTS and guess.name and details.get("fun_name") == guess.name:
+    if event in _COMPILE_STARTS and guess.name and details.get("fun_name") == guess.name:
         raise WrongSignatureError
 
 
 @functools.cache
-def _watch_lowerings() -> None:
-    jax.monitoring.register_scalar_listener(_refuse_lowering)
+def _watch_compiles() -> None:
+    jax.monitoring.register_scalar_listener(_refuse_compile)
 
 
 class Executable:
@@ -57,7 +60,7 @@ class Executable:
     def __init__(
         self, fun: Callable[..., Any], options: Mapping[str, Any], backend: Backend | None
     ) -> None:
-        _watch_lowerings()
+        _watch_compiles()
         sealed = self._sealed = threading.Event()
 
         # JAX keeps executables for as long as the traced function lives, so each entry has its own.

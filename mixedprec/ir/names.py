@@ -39,10 +39,11 @@ def scope_of(eqn: Equation, outer: Scope) -> Scope:
 
 
 @functools.lru_cache(maxsize=4096)
-def _extend(outer: Scope, entries: tuple[tuple[bool, str], ...], repeats: bool) -> Scope:
+def _extend(outer: Scope, entries: tuple[tuple[bool, str], ...], is_remat: bool) -> Scope:
     names: list[str] = []
     _, backward, recomputed = outer
     transposed_at = None
+    jvps_after_transpose = 0
     for is_scope, name in entries:
         if not is_scope:
             if name == "transpose":
@@ -51,16 +52,25 @@ def _extend(outer: Scope, entries: tuple[tuple[bool, str], ...], repeats: bool) 
                 # A custom backward rule repeats the scopes that enclose the `grad` call.
                 del names[transposed_at:]
                 transposed_at = None
+            elif name == "jvp" and backward:
+                jvps_after_transpose += 1
         elif name == _RECOMPUTED:
             backward, recomputed = False, True
         elif not _EINSUM_SUBSCRIPTS.fullmatch(name):
             names.append(name)
-    while repeats:  # Each differentiation of a remat repeats its scopes.
-        counts = range(len(names) // 2, 0, -1)
-        count = next((n for n in counts if names[-n:] == names[-2 * n : -n]), 0)
-        del names[len(names) - count :]
-        repeats = count > 0 and sum(entry == (False, "jvp") for entry in entries) not in (1, 2)
+    # Each differentiation of a remat repeats the scopes around it, with their transforms.
+    for _ in range(max(is_remat, jvps_after_transpose)):
+        names = _without_repeat(names)
     return Scope("/".join(filter(None, (outer.path, *names))), backward, recomputed)
+
+
+def _without_repeat(names: list[str]) -> list[str]:
+    """Drop one copy of the longest run of names that stands twice in a row."""
+    for length in range(len(names) // 2, 0, -1):
+        for start in range(len(names) - 2 * length + 1):
+            if names[start : start + length] == names[start + length : start + 2 * length]:
+                return names[:start] + names[start + length :]
+    return names
 
 
 def _is_library(file: str) -> bool:

@@ -54,9 +54,9 @@ def test_gradient_format_rounds_the_cotangent():
 
 def test_name_selectors():
     names = "gate", "gate_proj", "up"
-    assert rounded_scopes(rule(names="gate"), *names) == {"gate", "gate_proj"}
-    assert rounded_scopes(rule(names="gate/"), *names) == {"gate"}
-    assert rounded_scopes(rule(opname_regex=r"\bgate\b"), *names) == {"gate"}
+    assert rounded_scopes(rule(opcodes="mul", names="gate"), *names) == {"gate", "gate_proj"}
+    assert rounded_scopes(rule(opcodes="mul", names="gate/"), *names) == {"gate"}
+    assert rounded_scopes(rule(opcodes="mul", opname_regex=r"\bgate\b"), *names) == {"gate"}
     but_proj = rule(opcodes="mul", exclude_opname_substrings=["proj"])
     assert rounded_scopes(but_proj, *names) == {"gate", "up"}
 
