@@ -13,6 +13,7 @@ from mixedprec.config import (
     save_config,
 )
 from mixedprec.formats import Format, round_to
+from mixedprec.passes.autocast import autocast
 from mixedprec.passes.reduce_precision import reduce_precision
 from mixedprec.runtime import (
     Backend,
@@ -48,6 +49,7 @@ __all__ = [
     "NoMatchError",
     "Policy",
     "Type",
+    "autocast",
     "configuration",
     "current_device",
     "explain",

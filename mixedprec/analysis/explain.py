@@ -5,12 +5,16 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from mixedprec.analysis.autocast_rows import AutocastRow, autocast_rows, autocast_tables
 from mixedprec.analysis.report import Report, Table, short_source
-from mixedprec.analysis.subject import trace_subject
-from mixedprec.config import ConfigSource, Rule, load_config, parse_rules
+from mixedprec.analysis.subject import subject_statics
+from mixedprec.config import Config, ConfigSource, Rule, Selector, load_config, parse_rules
 from mixedprec.ir.program import Body, Site, walk
-from mixedprec.ir.tracing import TracedCall, argument_name
+from mixedprec.ir.tracing import TracedCall, argument_name, trace_call
+from mixedprec.passes.autocast import Mode, Request
 from mixedprec.passes.selection import Placement, Selection
+from mixedprec.passes.wrapping import rewritten
+from mixedprec.runtime import ComputePrecision, Policy, Settings, TypeLike, configuration
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,18 +46,19 @@ class RoundingRow:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(Report):
-    """What `explain` returns: `rows` in program order, and the `rules` that they refer to."""
+    """What `explain` returns: autocast's `rows`, then those of the `rules`, in program order."""
 
     rules: tuple[Rule, ...]
-    rows: tuple[RoundingRow, ...]
+    rows: tuple[AutocastRow | RoundingRow, ...]
 
     def tables(self) -> list[Table]:
-        tables = []
+        cast = [row for row in self.rows if isinstance(row, AutocastRow)]
+        tables = autocast_tables(cast) if cast or not self.rules else []
         for index, rule in enumerate(self.rules):
             cells = [
                 (r.name, r.opcode, r.value, _type(r), r.phase, short_source(r.source))
                 for r in self.rows
-                if r.rule == index
+                if isinstance(r, RoundingRow) and r.rule == index
             ]
             title = f"Rule {index + 1}, {rule}: {len(cells):,} rounded"
             tables.append(Table(title, ("op", "opcode", "value", "type", "phase", "source"), cells))
@@ -67,38 +72,61 @@ def _type(row: RoundingRow) -> str:
 def explain(
     fun: Callable[..., Any],
     args: tuple[Any, ...],
-    config: ConfigSource,
+    config: ConfigSource | None = None,
     *,
+    policy: Policy | ComputePrecision | str | None = None,
+    dtype: TypeLike | None = None,
+    mode: Mode | None = None,
+    keep: str | Iterable[str] | Selector = (),
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
 ) -> Explanation:
-    """Lists what each rule rounds. The function is traced, never run.
+    """Lists what each rule rounds, and the type of each op under a policy.
+
+    The function is traced, never run. Autocast is shown if a keyword, the config or
+    `mixedprec.configuration` asks for it, or if there is no rule.
 
     Args:
         fun: The function, as it would be given to `reduce_precision` or `jit`.
         args: Its arguments, as a tuple. A `jax.ShapeDtypeStruct` can stand for an array.
         config: Anything that `load_config` takes.
+        policy: As for `autocast`.
+        dtype: As for `autocast`.
+        mode: As for `autocast`. By default as in `jit`: training if `fun` holds a backward pass.
+        keep: As for `autocast`.
         kwargs: Its keyword arguments.
         static_argnums: Positions of arguments that are neither traced nor rounded.
         static_argnames: The same, by name.
 
     Returns:
-        A report with one of its `rows` for each rounding.
+        A report with one of its `rows` for each op under autocast, and for each rounding.
 
     Raises:
-        NoMatchError: If a rule rounds nothing.
+        NoMatchError: If a rule rounds nothing, or a name in `keep` matches nothing.
 
     Example:
         >>> report = explain(lambda x: x * x + 1, (1.5,), "OP_OUTPUTS=5,10:multiply")
         >>> [(row.name, row.value) for row in report.rows]
         [('mul', 'output 0')]
     """
-    rules = parse_rules(load_config(config))
-    call = trace_subject(fun, args, kwargs, static_argnums, static_argnames)
+    loaded, kwargs = Config() if config is None else load_config(config), kwargs or {}
+    rules = parse_rules(loaded)
+    static = subject_statics(fun, args, kwargs, static_argnums, static_argnames)
+    call = trace_call(fun, args, kwargs, static)
+    request = Request.of(policy, dtype, mode, keep)
+    request = dataclasses.replace(
+        request, settings=request.settings.over(Settings.from_config(loaded))
+    )
+    cast: tuple[AutocastRow, ...] = ()
+    asked = request.settings.over(configuration.settings).requests_autocast
+    if asked or mode or request.keep or not rules:
+        cast = tuple(autocast_rows(request.flow(call.body), call.body))
+        if rules:  # They apply to what autocast makes of the function.
+            call = trace_call(rewritten(fun, request, static), args, kwargs, static)
     selection = Selection(rules)
     selection.check(call.body)
-    return Explanation(rules, tuple(_rounding_rows(fun, call, selection)))
+    return Explanation(rules, (*cast, *_rounding_rows(fun, call, selection)))
 
 
 def _rounding_rows(

@@ -11,6 +11,7 @@ from mixedprec.compiler.signature import freeze, thaw
 from mixedprec.config import Rule
 from mixedprec.ir.jitted import inherited_options, is_jitted
 from mixedprec.ir.tracing import StaticArguments, replaced
+from mixedprec.passes.autocast import Request
 from mixedprec.passes.reduce_precision import is_stochastic, rounding_rewrite
 from mixedprec.passes.wrapping import named_like, own_keywords, rewritten
 from mixedprec.runtime import Settings, configuration
@@ -57,6 +58,8 @@ class Pipeline:
     def transformed(self, static: StaticArguments) -> Callable[..., Any]:
         """The function with its numerics changed, for the settings in force now."""
         fun = self.fun
+        if self.settings.requests_autocast:
+            fun = rewritten(fun, Request(self.own_settings), static)
         if self.rules:
             fun = rewritten(fun, rounding_rewrite(self.rules), static, is_stochastic(self.rules))
         return fun

@@ -1,7 +1,7 @@
 """Rebuilding calls that carry their own derivative or batching rule.
 
 The rules are lazy and private, so each is reached by transforming the original op. The forward
-half of the result is rewritten like the function itself; the linear half is left alone.
+half of the result is rewritten like the function itself; the linear half goes to `derivative`.
 """
 
 from collections.abc import Callable, Sequence
@@ -110,7 +110,7 @@ def _custom_jvp(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[V
         results, linear = _forward_half(
             bare.with_context(context), op, args, perturbed, jax.linearize, call
         )
-        return results, linear(*(dots[i] for i in perturbed))
+        return results, bare.derivative(op, linear, [dots[i] for i in perturbed], backward=False)
 
     call.defjvp(jvp, symbolic_zeros=True)
     return list(call(interpreter.context, interpreter.settled(args, op.eqn.invars)))
@@ -136,7 +136,8 @@ def _custom_vjp(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[V
 
     def backward(saved: Any, cotangents: list[Value]) -> tuple[None, list[Value]]:
         perturbed, pullback = saved
-        found = dict(zip(perturbed, pullback([_dense(ct) for ct in cotangents]), strict=True))
+        gradients = bare.derivative(op, pullback, [list(map(_dense, cotangents))], backward=True)
+        found = dict(zip(perturbed, gradients, strict=True))
         return None, [found.get(i) for i in range(count)]
 
     call.defvjp(forward, backward, symbolic_zeros=True)

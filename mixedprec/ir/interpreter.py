@@ -1,7 +1,7 @@
 """The one jaxpr interpreter. A pass is a subclass that overrides a few hooks."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 from jax.extend import core, source_info_util
@@ -29,6 +29,10 @@ class Interpreter:
     def apply(self, op: Op, args: list[Value]) -> list[Value]:
         """Hook: evaluate one op. Calls and control flow go on to `enter`."""
         return self.enter(op, args) if op.bodies and not op.is_rounding else op.bind(args)
+
+    def constants(self, body: Body) -> Sequence[Value]:
+        """Hook: the values of the arrays that a body closes over."""
+        return body.consts
 
     def finish(self, body: Body, results: list[Value]) -> list[Value]:
         """Hook: see a body's results as they leave it."""
@@ -60,6 +64,12 @@ class Interpreter:
         """
         return None
 
+    def derivative(
+        self, op: Op, fun: Callable[..., Any], args: Sequence[Any], backward: bool
+    ) -> Any:
+        """Hook: run the linear half of a custom rule, on tangents or (backward) on cotangents."""
+        return fun(*args)
+
     def with_context(self, context: Any) -> Self:
         return self if context is self.context else dataclasses.replace(self, context=context)
 
@@ -73,7 +83,9 @@ class Interpreter:
     def run(self, body: Body, args: Sequence[Value], only: set[Op] | None = None) -> list[Value]:
         """Evaluate a body. If `only` is given, all its other ops stay as they are."""
         jaxpr, last_readers = body.jaxpr, body.last_readers
-        env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*body.consts, *args), strict=True))
+        env = dict(
+            zip((*jaxpr.constvars, *jaxpr.invars), (*self.constants(body), *args), strict=True)
+        )
 
         def read(atoms: Sequence[Any]) -> list[Value]:
             return [atom.val if type(atom) is core.Literal else env[atom] for atom in atoms]

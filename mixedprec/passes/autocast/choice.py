@@ -1,0 +1,97 @@
+"""Which type one matmul runs in, and why."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from mixedprec.ir.operands import contracted_axes
+from mixedprec.ir.program import Op
+from mixedprec.passes.autocast.operands import INT8_MAX
+from mixedprec.passes.autocast.origins import Origin
+from mixedprec.runtime import Plan, Type
+
+# Below this many rows, columns or terms, finding fp8's scales costs more than fp8 saves.
+LARGE = 1024
+_MOST_INT8_TERMS = 2**31 // INT8_MAX**2
+_CASTABLE = (jnp.float32, jnp.bfloat16, jnp.float16)
+_LINALG_FILE = re.compile(r"[/\\]jax[/\\]_src[/\\].*linalg")
+_PLAIN_LINALG = frozenset(["matmul", "vecdot", "tensordot", "multi_dot"])
+
+
+class Choice(NamedTuple):
+    """`type` is None if the op stays as written. `gradient` is the position of such an operand."""
+
+    reason: str
+    type: Type | None = None
+    derivative_type: Type = Type.BF16
+    gradient: int | None = None
+
+
+def choose(op: Op, origins: Sequence[Origin], plan: Plan) -> Choice:
+    """The choice for a matmul that `keep` does not name."""
+    if reason := _exemption(op, origins):
+        return Choice(reason)
+    is_dot = op.primitive == "dot_general"
+    type, reason = plan.type, "convolution" if "conv" in op.primitive else "matmul"
+    if plan.small_matmul_type and not (is_dot and min(_sizes(op)) >= LARGE):
+        type, reason = plan.small_matmul_type, f"small {reason}"
+    if type.bytes == 1 and (obstacle := _needs_16_bits(op, type)):
+        type, reason = Type.BF16, obstacle
+    if all(atom.aval.dtype.itemsize <= type.bytes for atom in op.eqn.invars[:2]):
+        return Choice("already narrow")
+    derivative_type = type if type is Type.FP16 or (type is Type.FP8 and is_dot) else Type.BF16
+    if not op.scope.backward:
+        return Choice(reason, type, derivative_type)
+    gradient = int(origins[0] < origins[1] == Origin.GRADIENT)
+    return Choice(f"{reason} of gradients", derivative_type, derivative_type, gradient)
+
+
+def _exemption(op: Op, origins: Sequence[Origin]) -> str | None:
+    for atom in (*op.eqn.invars[:2], *op.eqn.outvars):
+        if atom.aval.dtype not in _CASTABLE:
+            return f"{atom.aval.dtype.name} is left alone"
+    precision = op.eqn.params["precision"]
+    for asked in precision if isinstance(precision, tuple) else (precision,):
+        if asked not in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT):
+            return f"asks for precision {getattr(asked, 'name', asked)}"
+    if Origin.POSITION in origins[:2]:
+        return "position arithmetic"
+    if op.primitive == "dot_general" and not op.scope.backward and _terms(op) == 1:
+        return "outer product"  # Sums nothing, so gains nothing; rotary angles are made so.
+    if _is_in_linalg(op):
+        return "linear algebra"
+    return None
+
+
+def _is_in_linalg(op: Op) -> bool:
+    traceback = op.eqn.source_info.traceback
+    frames = traceback.frames if traceback else ()
+    names = {frame.function_name for frame in frames if _LINALG_FILE.search(frame.file_name)}
+    return bool(names - _PLAIN_LINALG)
+
+
+def _needs_16_bits(op: Op, type: Type) -> str | None:
+    if op.primitive == "ragged_dot_general" or op.eqn.params.get("batch_group_count", 1) > 1:
+        return "has no 8-bit form"
+    if type is Type.INT8 and _terms(op) > _MOST_INT8_TERMS:
+        return "could overflow int32"
+    return None
+
+
+def _terms(op: Op) -> int:
+    shape = op.eqn.invars[1].aval.shape
+    return int(math.prod(shape[axis] for axis in contracted_axes(op, 1) or ()))
+
+
+def _sizes(dot: Op) -> list[int]:
+    """The rows, columns and terms of each matrix product in a dot."""
+    summed, batch = dot.eqn.params["dimension_numbers"]
+    free = [
+        math.prod(n for axis, n in enumerate(atom.aval.shape) if axis not in (*gone, *shared))
+        for atom, gone, shared in zip(dot.eqn.invars, summed, batch, strict=True)
+    ]
+    return [*free, _terms(dot)]
