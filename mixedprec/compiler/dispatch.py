@@ -1,14 +1,13 @@
 """Finds or compiles the executable for a call."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from mixedprec.compiler.executable import Executable, WrongSignatureError
 from mixedprec.compiler.pipeline import Convention, Pipeline
-from mixedprec.compiler.shortcut import Shortcut
+from mixedprec.compiler.shortcut import Runner, Shortcut
 from mixedprec.compiler.signature import (
     Call,
     Context,
@@ -22,8 +21,6 @@ from mixedprec.ir import compat
 
 # A wrong guess costs about what this many right ones save.
 _STREAK_BEFORE_GUESSING = 32
-
-Runner = Callable[[Call], Any]
 
 
 class Dispatcher:

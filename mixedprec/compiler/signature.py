@@ -1,7 +1,7 @@
 """What an executable depends on, as a key, and how two keys differ, in words."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -165,6 +165,14 @@ def describe_change(fun: Callable[..., Any], new: Signature, known: list[Signatu
     changes = min((list(_changes(fun, old, new)) for old in reversed(known[-16:])), key=len)
     more = f" and {len(changes) - 3} more" if len(changes) > 3 else ""
     return "; ".join(changes[:3]) + more or "JAX dropped its trace"
+
+
+def describe_padding(
+    fun: Callable[..., Any], real: Signature, bucket: Signature, axes: Collection[tuple[int, int]]
+) -> str:
+    leaf = min(leaf for leaf, _ in axes)
+    name = argument_name(fun, Holes(real.tree, ()).paths()[leaf])
+    return f"{name} changed shape to {real.shapes[leaf]}, which is padded to {bucket.shapes[leaf]}"
 
 
 def _changes(fun: Callable[..., Any], old: Signature, new: Signature) -> Iterator[str]:

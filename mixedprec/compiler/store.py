@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mixedprec.compiler.cache import CacheInfo, KeyedLocks, Lru
@@ -20,7 +20,7 @@ class Key(NamedTuple):
     """An executable's place in the cache. A padded one serves the sizes up to its signature's."""
 
     signature: Signature
-    padded_axes: Hashable = None
+    padded_axes: frozenset[tuple[int, int]] = frozenset()
 
 
 class Store:

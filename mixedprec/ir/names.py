@@ -24,6 +24,7 @@ class Scope(NamedTuple):
     path: str = ""
     backward: bool = False
     recomputed: bool = False
+    derivatives: int = 0
 
     def name(self, primitive: str) -> str:
         return f"{self.path}/{primitive}" if self.path else primitive
@@ -41,9 +42,10 @@ def scope_of(eqn: Equation, outer: Scope) -> Scope:
 @functools.lru_cache(maxsize=4096)
 def _extend(outer: Scope, entries: tuple[tuple[bool, str], ...], is_remat: bool) -> Scope:
     names: list[str] = []
-    _, backward, recomputed = outer
+    _, backward, recomputed, derivatives = outer
     transposed_at = None
-    jvps_after_transpose = 0
+    if not is_remat:
+        derivatives += entries.count((False, "jvp"))
     for is_scope, name in entries:
         if not is_scope:
             if name == "transpose":
@@ -52,16 +54,16 @@ def _extend(outer: Scope, entries: tuple[tuple[bool, str], ...], is_remat: bool)
                 # A custom backward rule repeats the scopes that enclose the `grad` call.
                 del names[transposed_at:]
                 transposed_at = None
-            elif name == "jvp" and backward:
-                jvps_after_transpose += 1
         elif name == _RECOMPUTED:
             backward, recomputed = False, True
         elif not _EINSUM_SUBSCRIPTS.fullmatch(name):
             names.append(name)
     # Each differentiation of a remat repeats the scopes around it, with their transforms.
-    for _ in range(max(is_remat, jvps_after_transpose)):
+    is_second_order = max(derivatives, entries.count((False, "jvp")) - 1) > 1
+    for _ in range(len(names) if (backward or recomputed) and is_second_order else is_remat):
         names = _without_repeat(names)
-    return Scope("/".join(filter(None, (outer.path, *names))), backward, recomputed)
+    path = "/".join(filter(None, (outer.path, *names)))
+    return Scope(path, backward, recomputed, derivatives)
 
 
 def _without_repeat(names: list[str]) -> list[str]:

@@ -1,0 +1,57 @@
+"""Pads arguments and trims results, on the CPU without a compile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from mixedprec.compiler.signature import Shape
+from mixedprec.ir.compat import Value
+from mixedprec.passes.padding.plan import pad_on_host
+
+
+class Resizer:
+    """Takes a list of arrays from their old types to their new ones, keeping their leading corners."""
+
+    def __init__(self, old: Sequence[Any], new: Sequence[Any], platform: str) -> None:
+        pairs = enumerate(zip(old, new, strict=True))
+        shapes = self.shapes = {i: b.shape for i, (a, b) in pairs if a.shape != b.shape}
+        # A host array cannot be weakly typed, and a round trip from an accelerator is slow.
+        self.on_host = platform == "cpu" and not any(new[i].weak_type for i in shapes)
+        if not self.on_host:
+            # A function of its own, so that the small executable is freed with this object.
+            self._on_device = jax.jit(lambda xs: list(map(_resize_on_device, xs, shapes.values())))
+
+    def __call__(self, arrays: Sequence[Value], to_device: bool = True) -> list[Value]:
+        resized = list(arrays)
+        if self.on_host:
+            for position, shape in self.shapes.items():
+                resized[position] = _resize_on_host(arrays[position], shape, to_device)
+        elif self.shapes:
+            moved = self._on_device([arrays[position] for position in self.shapes])
+            for position, array in zip(self.shapes, moved, strict=True):
+                resized[position] = array
+        return resized
+
+
+def _resize_on_device(x: Value, shape: Shape) -> Value:
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        data = jax.random.key_data(x)
+        data = _resize_on_device(data, shape + data.shape[len(shape) :])
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    amounts = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
+    return lax.pad(x, lax.full_like(x, 0, shape=()), amounts)
+
+
+def _resize_on_host(x: Value, shape: Shape, to_device: bool) -> Value:
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        data = jax.random.key_data(x)
+        data = _resize_on_host(data, shape + data.shape[len(shape) :], to_device=True)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    # Always a copy: a view would keep the whole padded buffer alive.
+    array = pad_on_host(np.asarray(x)[tuple(map(slice, shape))], shape)
+    if isinstance(x, jax.Array) and x.committed:
+        return jax.device_put(array, x.sharding)
+    return jax.device_put(array) if to_device else array
