@@ -13,10 +13,11 @@ from mixedprec.compiler.cache import CacheInfo
 from mixedprec.compiler.dispatch import Dispatcher
 from mixedprec.compiler.executable import WrongSignatureError, guess
 from mixedprec.compiler.pipeline import Pipeline, checked_convention
+from mixedprec.compiler.post_fusion import outermost_only, post_fusion_pipeline
 from mixedprec.compiler.signature import read_call
 from mixedprec.config import Config, ConfigSource, load_config, parse_rules
 from mixedprec.ir.jitted import is_jitted
-from mixedprec.passes.reduce_precision import is_stochastic
+from mixedprec.passes.reduce_precision import is_post_fusion, is_stochastic
 from mixedprec.passes.wrapping import named_like
 from mixedprec.runtime import ComputePrecision, Policy, Settings
 
@@ -115,8 +116,12 @@ def jit(
     shortcut = options.use_shortcut if use_shortcut is None else use_shortcut
     settings = Settings.of(policy=policy).over(Settings.from_config(loaded))
     rules = parse_rules(loaded)
-    pipeline = Pipeline(fun, rules, settings, checked_convention(fun, jax_jit_options))
-    return _compiled(pipeline, capacity, shortcut)
+    given = checked_convention(fun, jax_jit_options)
+    if any(map(is_post_fusion, rules)):
+        # Padding would change the fusions, so each size is compiled exactly.
+        pipeline = post_fusion_pipeline(fun, rules, settings, given)
+        return outermost_only(_compiled(pipeline, capacity, use_shortcut=False))
+    return _compiled(Pipeline(fun, rules, settings, given), capacity, shortcut)
 
 
 def _compiled(pipeline: Pipeline, capacity: int, use_shortcut: bool) -> Jitted[..., Any]:

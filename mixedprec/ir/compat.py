@@ -62,3 +62,10 @@ def is_eager() -> bool:
     state = core.get_opaque_trace_state()
     with jax.core.eval_context():
         return bool(state == core.get_opaque_trace_state())
+
+
+def with_equations(closed: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
+    """A jaxpr, as closed or open as it was, with other equations over the same variables."""
+    jaxpr = open_jaxpr(closed)[0]
+    changed = jaxpr.replace(eqns=list(eqns))
+    return changed if jaxpr is closed else closed.replace(jaxpr=changed)
