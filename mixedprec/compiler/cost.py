@@ -65,7 +65,7 @@ def _bytes(var: Any) -> int:
 
 
 def _size(aval: Any) -> int:
-    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "shape") else 0  # type: ignore[no-any-return]
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "shape") else 0
 
 
 def _multiplies(op: Op) -> int:
@@ -73,4 +73,4 @@ def _multiplies(op: Op) -> int:
     if axes is None:
         return 0
     kernel, result = op.eqn.invars[1].aval.shape, op.eqn.outvars[0].aval.shape
-    return math.prod([*result, *(kernel[axis] for axis in axes)])  # type: ignore[no-any-return]
+    return math.prod([*result, *(kernel[axis] for axis in axes)])

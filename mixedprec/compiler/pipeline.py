@@ -69,7 +69,7 @@ class Pipeline:
 
         def run(*args: Any, **kwargs: Any) -> Any:
             untraced, dynamic = static.split(args, kwargs)
-            args, kwargs = replaced(*thaw(dynamic), values=untraced)
+            args, kwargs = replaced(thaw(dynamic), untraced)
             fun = self.transformed(static)
             return freeze(fun(*args, **own_keywords(fun, kwargs)))
 

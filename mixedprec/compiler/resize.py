@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -13,7 +14,7 @@ from mixedprec.passes.padding.plan import pad_on_host
 
 
 class Resizer:
-    """Takes a list of arrays from their old types to their new ones, keeping their leading corners."""
+    """Takes a list of arrays from old shapes to new ones, keeping their leading corners."""
 
     def __init__(self, old: Sequence[Any], new: Sequence[Any], platform: str) -> None:
         pairs = enumerate(zip(old, new, strict=True))
@@ -37,7 +38,7 @@ class Resizer:
 
 
 def _resize_on_device(x: Value, shape: Shape) -> Value:
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         data = jax.random.key_data(x)
         data = _resize_on_device(data, shape + data.shape[len(shape) :])
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
@@ -46,7 +47,7 @@ def _resize_on_device(x: Value, shape: Shape) -> Value:
 
 
 def _resize_on_host(x: Value, shape: Shape, to_device: bool) -> Value:
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         data = jax.random.key_data(x)
         data = _resize_on_host(data, shape + data.shape[len(shape) :], to_device=True)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))

@@ -1,4 +1,4 @@
-"""The shortcut: serves a new size with the executable of a larger one, once that is proved right."""
+"""The shortcut: serves a new size with a larger one's executable, once that is proved right."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence

@@ -77,7 +77,7 @@ class Signature(NamedTuple):
 
     context: Context | None
     tree: Any
-    static: tuple[Hashable, ...]
+    static: tuple[tuple[int | str, type, Any], ...]
     kinds: tuple[tuple[Any, ...], ...]
     shapes: tuple[Shape, ...]
 
@@ -134,8 +134,7 @@ class Call(NamedTuple):
 
     def with_leaves(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments of the same call on other arrays."""
-        args, kwargs = self.signature.tree.unflatten(leaves)
-        return replaced(args, kwargs, self.static)
+        return replaced(self.signature.tree.unflatten(leaves), self.static)
 
 
 def read_call(
@@ -150,7 +149,7 @@ def read_call(
         has_frozen, dynamic = True, freeze(dynamic)
         leaves, tree = jax.tree_util.tree_flatten(dynamic)
         described = [_describers[type(leaf)](leaf) for leaf in leaves]
-        args, kwargs = replaced(dynamic[0], dynamic[1], untraced)
+        args, kwargs = replaced(dynamic, untraced)
     kinds, shapes = zip(*described, strict=True) if described else ((), ())
     # 1, 1.0 and True are equal, but trace differently.
     values = tuple([(place, type(value), value) for place, value in untraced.items()])
@@ -182,10 +181,10 @@ def _changes(fun: Callable[..., Any], old: Signature, new: Signature) -> Iterato
         yield from (f"the setting {n} changed from {was.get(n)} to {now[n]}" for n in changed)
         if not changed:
             yield "JAX's tracing context changed, or its caches were cleared"
-    names = dict(enumerate(positional_names(fun)))
-    before: dict[Any, Any] = {entry[0]: entry for entry in old.static}  # type: ignore[index]
+    names: dict[Any, str] = dict(enumerate(positional_names(fun)))
+    before = {entry[0]: entry for entry in old.static}
     for entry in new.static:
-        place, _, value = entry  # type: ignore[misc]
+        place, _, value = entry
         if place in before and before[place] != entry:
             name = names.get(place, place)
             yield f"static argument {name} changed from {before[place][2]!r} to {value!r}"

@@ -11,8 +11,6 @@ Jaxpr: TypeAlias = Any
 Equation: TypeAlias = Any
 Value: TypeAlias = Any
 
-HAS_HI_PRIMITIVES = jax.__version_info__ >= (0, 11)
-
 
 def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Value]]:
     """A jaxpr's equations and the values of its constants, whether it is closed or not."""
@@ -28,7 +26,7 @@ def hoist_constants(closed: Jaxpr) -> tuple[Jaxpr, Sequence[Value]]:
 
 
 def close_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
-    return core.ClosedJaxpr(jaxpr, ())  # type: ignore[no-untyped-call]
+    return core.ClosedJaxpr(jaxpr, ())
 
 
 def is_jaxpr(value: object) -> bool:

@@ -37,7 +37,7 @@ def static_arguments(fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     def is_static(place: int | str) -> bool:
         probe = _Probe()
         blank_args, blank_kwargs = replaced(
-            [None] * len(args), dict.fromkeys(kwargs), {place: probe}
+            ([None] * len(args), dict.fromkeys(kwargs)), {place: probe}
         )
         with contextlib.suppress(Exception):  # The probe stops the trace before `fun` runs.
             fun.trace(*blank_args, **blank_kwargs)

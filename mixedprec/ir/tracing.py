@@ -54,13 +54,14 @@ class StaticArguments(NamedTuple):
         """The static arguments by place, and the call with None in their stead."""
         places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         static = {place: value for place, value in places if self.holds(place, len(args))}
-        return static, replaced(args, kwargs, dict.fromkeys(static))
+        return static, replaced((args, kwargs), dict.fromkeys(static))
 
 
 def replaced(
-    args: Sequence[Any], kwargs: Mapping[str, Any], values: Mapping[int | str, Any]
+    call: tuple[Sequence[Any], Mapping[str, Any]], values: Mapping[int | str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call with the arguments at some places exchanged."""
+    args, kwargs = call
     return (
         tuple(values.get(position, arg) for position, arg in enumerate(args)),
         {name: values.get(name, arg) for name, arg in kwargs.items()},
@@ -149,7 +150,7 @@ def trace_call(
     results: list[Holes] = []
 
     def flat(*values: Value) -> list[Value]:
-        call_args, call_kwargs = replaced(*arguments.fill(values), untraced)
+        call_args, call_kwargs = replaced(arguments.fill(values), untraced)
         outputs, holes = Holes.punch(fun(*call_args, **call_kwargs), is_traced)
         results.append(holes)
         return outputs

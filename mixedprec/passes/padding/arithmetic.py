@@ -1,6 +1,7 @@
 """Padding rules for ops that compute: garbage is masked wherever elements meet."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -159,7 +160,7 @@ def _top_k(step: Step) -> list[Value]:
         return step.bind()
     require(step.params.get("is_stable", True), "may prefer the padding in a tie")
     lowest = identity_of("max", dtype)
-    if jax.dtypes.issubdtype(dtype, np.floating):  # A negative NaN ranks below -inf.
+    if jnp.issubdtype(dtype, np.floating):  # A negative NaN ranks below -inf.
         lowest = np.array(-1, f"i{dtype.itemsize}").view(dtype)
     return step.bind([step.masked(0, [axis], lowest)])
 

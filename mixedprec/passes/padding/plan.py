@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mixedprec.ir.compat import Value
@@ -40,6 +41,9 @@ class Plan:
 
     Places that always changed alike share a slot, which is how rules know that axes are equal.
     """
+
+    _size_slots: np.ndarray[Any, Any]
+    _value_slots: list[int]
 
     def __init__(
         self, padded: Outline, witnesses: Sequence[Outline], earlier: "Plan | None"
@@ -126,7 +130,7 @@ def _assign_slots(histories: Iterable[Hashable | None]) -> tuple[list[int], list
 
 def _array(typed: tuple[Value, Any]) -> np.ndarray[Any, Any]:
     value, aval = typed
-    if isinstance(value, jax.Ref) or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+    if isinstance(value, jax.Ref) or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         raise UnprovableError("the function makes a new key or ref outside the trace at each call")
     return np.asarray(value, aval.dtype)
 

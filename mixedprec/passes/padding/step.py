@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import lax
 
@@ -27,7 +28,7 @@ class Sizes:
         """A size's real value, as an int32 scalar."""
         return self.slots[size.slot] if size.varies else np.int32(size.padded)
 
-    def is_real(self, dims: Dims, axes: Iterable[int]) -> Value | None:
+    def is_real(self, dims: Dims, axes: Iterable[int]) -> Value:
         """Which elements lie within the real lengths of some axes; None if all do."""
         shape, inside = tuple(size.padded for size in dims), None
         for axis in axes:
@@ -115,7 +116,7 @@ def identity_of(operation: str, dtype: np.dtype[Any]) -> Value:
             return operation == "min"
         if jnp.issubdtype(dtype, jnp.integer):
             return np.array(
-                getattr(jnp.iinfo(dtype), "min" if operation == "max" else "max"), dtype
+                getattr(ml_dtypes.iinfo(dtype), "min" if operation == "max" else "max"), dtype
             )
         infinity = np.array(-np.inf if operation == "max" else np.inf).astype(dtype)
         require(np.isinf(infinity.astype(np.float32)), f"compares {dtype}, which has no infinity")
