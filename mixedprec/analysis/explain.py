@@ -5,15 +5,23 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
+
 from mixedprec.analysis.autocast_rows import AutocastRow, autocast_rows, autocast_tables
+from mixedprec.analysis.fusion_rows import FusionRow, fused_kernels, fusion_rows, fusion_table
 from mixedprec.analysis.report import Report, Table, short_source
 from mixedprec.analysis.subject import subject_statics
+from mixedprec.compiler.pipeline import checked_convention
+from mixedprec.compiler.post_fusion import post_fusion_pipeline
 from mixedprec.config import Config, ConfigSource, Rule, Selector, load_config, parse_rules
 from mixedprec.ir.program import Body, Site, walk
 from mixedprec.ir.tracing import TracedCall, argument_name, trace_call
 from mixedprec.passes.autocast import Mode, Request
+from mixedprec.passes.fusion.selection import Choice, choose
+from mixedprec.passes.fusion.shapes import FLOAT_NAMES
+from mixedprec.passes.reduce_precision import is_post_fusion, is_stochastic
 from mixedprec.passes.selection import Placement, Selection
-from mixedprec.passes.wrapping import rewritten
+from mixedprec.passes.wrapping import ROUNDING_KEY, rewritten
 from mixedprec.runtime import ComputePrecision, Policy, Settings, TypeLike, configuration
 
 
@@ -46,10 +54,14 @@ class RoundingRow:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(Report):
-    """What `explain` returns: autocast's `rows`, then those of the `rules`, in program order."""
+    """What `explain` returns: autocast's `rows`, then those of the `rules`, in program order.
+
+    Post-fusion roundings come last, and with them `fusions` lists the fusions that XLA made.
+    """
 
     rules: tuple[Rule, ...]
     rows: tuple[AutocastRow | RoundingRow, ...]
+    fusions: tuple[FusionRow, ...] = ()
 
     def tables(self) -> list[Table]:
         cast = [row for row in self.rows if isinstance(row, AutocastRow)]
@@ -62,7 +74,7 @@ class Explanation(Report):
             ]
             title = f"Rule {index + 1}, {rule}: {len(cells):,} rounded"
             tables.append(Table(title, ("op", "opcode", "value", "type", "phase", "source"), cells))
-        return tables
+        return [*tables, fusion_table(self.fusions)] if self.fusions else tables
 
 
 def _type(row: RoundingRow) -> str:
@@ -84,8 +96,9 @@ def explain(
 ) -> Explanation:
     """Lists what each rule rounds, and the type of each op under a policy.
 
-    The function is traced, never run. Autocast is shown if a keyword, the config or
-    `mixedprec.configuration` asks for it, or if there is no rule.
+    The function is never run: it is traced and, for post-fusion rules, compiled as far as fusion.
+    Autocast is shown if a keyword, the config or `mixedprec.configuration` asks for it, or if
+    there is no rule.
 
     Args:
         fun: The function, as it would be given to `reduce_precision` or `jit`.
@@ -119,14 +132,44 @@ def explain(
         request, settings=request.settings.over(Settings.from_config(loaded))
     )
     cast: tuple[AutocastRow, ...] = ()
+    subject = fun
     asked = request.settings.over(configuration.settings).requests_autocast
     if asked or mode or request.keep or not rules:
         cast = tuple(autocast_rows(request.flow(call.body), call.body))
         if rules:  # They apply to what autocast makes of the function.
-            call = trace_call(rewritten(fun, request, static), args, kwargs, static)
+            subject = rewritten(fun, request, static)
+            call = trace_call(subject, args, kwargs, static)
     selection = Selection(rules)
     selection.check(call.body)
-    return Explanation(rules, (*cast, *_rounding_rows(fun, call, selection)))
+    rows: tuple[AutocastRow | RoundingRow, ...] = (*cast, *_rounding_rows(fun, call, selection))
+    if not any(map(is_post_fusion, rules)):
+        return Explanation(rules, rows)
+
+    statics = {"static_argnums": tuple(static.positions), "static_argnames": tuple(static.names)}
+    settings = Settings(request.settings.backend, Policy.DISABLED)  # `subject` is cast already.
+    pipeline = post_fusion_pipeline(subject, rules, settings, checked_convention(fun, statics))
+    if is_stochastic(rules):
+        kwargs = {ROUNDING_KEY: jax.random.key(0), **kwargs}
+    kernels = fused_kernels(pipeline, args, kwargs)
+    choices = choose(rules, kernels)
+    late = (row for choice in choices for row in _post_fusion_rows(fun, rules, choice))
+    return Explanation(rules, (*rows, *late), tuple(fusion_rows(kernels, choices)))
+
+
+def _post_fusion_rows(
+    fun: Callable[..., Any], rules: tuple[Rule, ...], choice: Choice
+) -> Iterator[RoundingRow]:
+    rule, kernel, ((name, opcodes, backward), site), on_inputs = choice
+    phase = "backward" if backward else "forward"
+    source, format = site.source if site else _definition(fun), str(rules[rule].rounder)
+    for path, shape in kernel.inputs if on_inputs else kernel.outputs:
+        value = f"{'input' if on_inputs else 'output'} {'.'.join(map(str, path)) or 0}"
+        if kernel.contents:
+            value += f" of {kernel.instruction.name}"
+        elif opcodes == ("parameter",):
+            value = kernel.instruction.metadata.op_name.replace("\\'", "'") or value
+        array = tuple(shape.dimensions), FLOAT_NAMES[shape.element_type]
+        yield RoundingRow(rule, name, opcodes[0], value, *array, format, phase, source)
 
 
 def _rounding_rows(

@@ -141,6 +141,9 @@ def _compiled(pipeline: Pipeline, capacity: int, use_shortcut: bool) -> Jitted[.
                 guess.name = None
         return dispatcher(args, kwargs)
 
+    name = named_like(pipeline.fun, call, is_stochastic(pipeline.rules)).__name__
+    dispatcher = Dispatcher(pipeline, name, capacity, use_shortcut)
+
     def cache_clear() -> None:
         nonlocal dispatcher
         dispatcher = Dispatcher(pipeline, name, capacity, use_shortcut)
@@ -151,8 +154,6 @@ def _compiled(pipeline: Pipeline, capacity: int, use_shortcut: bool) -> Jitted[.
         executable = pipeline.executable(convention)
         return executable.lower(executable.trace(given.args, given.kwargs))
 
-    name = named_like(pipeline.fun, call, is_stochastic(pipeline.rules)).__name__
-    dispatcher = Dispatcher(pipeline, name, capacity, use_shortcut)
     vars(call).update(
         cache_info=lambda: dispatcher.store.info(), cache_clear=cache_clear, lower=lower
     )

@@ -29,8 +29,19 @@ class Metadata(_message.Message):
     op_name: str
     def __init__(self, op_name: _Optional[str] = ...) -> None: ...
 
+class Window(_message.Message):
+    __slots__ = ("dimensions",)
+    class Dimension(_message.Message):
+        __slots__ = ("stride",)
+        STRIDE_FIELD_NUMBER: _ClassVar[int]
+        stride: int
+        def __init__(self, stride: _Optional[int] = ...) -> None: ...
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    dimensions: _containers.RepeatedCompositeFieldContainer[Window.Dimension]
+    def __init__(self, dimensions: _Optional[_Iterable[_Union[Window.Dimension, _Mapping]]] = ...) -> None: ...
+
 class Instruction(_message.Message):
-    __slots__ = ("name", "opcode", "shape", "metadata", "parameter_number", "fusion_kind", "tuple_index", "exponent_bits", "mantissa_bits", "id", "operand_ids", "control_predecessor_ids", "called_computation_ids", "comparison_direction")
+    __slots__ = ("name", "opcode", "shape", "metadata", "parameter_number", "fusion_kind", "tuple_index", "window", "exponent_bits", "mantissa_bits", "id", "operand_ids", "control_predecessor_ids", "called_computation_ids", "comparison_direction")
     NAME_FIELD_NUMBER: _ClassVar[int]
     OPCODE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +49,7 @@ class Instruction(_message.Message):
     PARAMETER_NUMBER_FIELD_NUMBER: _ClassVar[int]
     FUSION_KIND_FIELD_NUMBER: _ClassVar[int]
     TUPLE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     EXPONENT_BITS_FIELD_NUMBER: _ClassVar[int]
     MANTISSA_BITS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +64,7 @@ class Instruction(_message.Message):
     parameter_number: int
     fusion_kind: str
     tuple_index: int
+    window: Window
     exponent_bits: int
     mantissa_bits: int
     id: int
@@ -59,7 +72,7 @@ class Instruction(_message.Message):
     control_predecessor_ids: _containers.RepeatedScalarFieldContainer[int]
     called_computation_ids: _containers.RepeatedScalarFieldContainer[int]
     comparison_direction: str
-    def __init__(self, name: _Optional[str] = ..., opcode: _Optional[str] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ..., metadata: _Optional[_Union[Metadata, _Mapping]] = ..., parameter_number: _Optional[int] = ..., fusion_kind: _Optional[str] = ..., tuple_index: _Optional[int] = ..., exponent_bits: _Optional[int] = ..., mantissa_bits: _Optional[int] = ..., id: _Optional[int] = ..., operand_ids: _Optional[_Iterable[int]] = ..., control_predecessor_ids: _Optional[_Iterable[int]] = ..., called_computation_ids: _Optional[_Iterable[int]] = ..., comparison_direction: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., opcode: _Optional[str] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ..., metadata: _Optional[_Union[Metadata, _Mapping]] = ..., parameter_number: _Optional[int] = ..., fusion_kind: _Optional[str] = ..., tuple_index: _Optional[int] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., exponent_bits: _Optional[int] = ..., mantissa_bits: _Optional[int] = ..., id: _Optional[int] = ..., operand_ids: _Optional[_Iterable[int]] = ..., control_predecessor_ids: _Optional[_Iterable[int]] = ..., called_computation_ids: _Optional[_Iterable[int]] = ..., comparison_direction: _Optional[str] = ...) -> None: ...
 
 class Computation(_message.Message):
     __slots__ = ("name", "instructions", "id", "root_id", "is_fusion_computation", "execution_thread")

@@ -6,17 +6,14 @@ added must be ready to emit, and must not write before the kernel that it serves
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mixedprec.config import Rule
 from mixedprec.config.hlo_pb2 import Computation, Instruction, Module, Shape
-from mixedprec.passes.fusion.kernels import Kernel
+from mixedprec.passes.fusion.placing import Placer
 from mixedprec.passes.fusion.selection import Choice
 from mixedprec.passes.fusion.shapes import F16, F32, F64, PART_TYPES, PRED, TUPLE, Path, retyped
-
-# Fusions with these work in place, or have an emitter of their own that expects them as they are.
-_KEPT_AS_IS = frozenset({"dynamic-update-slice", "scatter", "dot", "convolution", "sort", "fusion"})
 
 Bits = tuple[int, int]
 
@@ -31,47 +28,22 @@ class _Roundings:
 
 def insert_roundings(module: Module, rules: Sequence[Rule], choices: Sequence[Choice]) -> None:
     """Change `module` so that it rounds what was chosen."""
-    computations = {computation.id: computation for computation in module.computations}
+    old_ids = {computation.id for computation in module.computations}
+    fresh_ids = itertools.count(max(old_ids) + 1)
+    placer = Placer(module)
     editors: dict[int, _Editor] = {}
-
-    def editor(computation: Computation) -> _Editor:
-        if computation.id not in editors:
-            editors[computation.id] = _Editor(module, computation, fresh_ids)
-        return editors[computation.id]
-
-    fresh_ids = itertools.count(max(computations) + 1)
     for index, kernel, _, on_inputs in choices:
-        bits, instruction = rules[index].rounder.xla_bits, kernel.instruction
+        bits = rules[index].rounder.xla_bits
         assert bits is not None
-        paths = [path for path, _ in (kernel.inputs if on_inputs else kernel.outputs)]
-        fused = _open_computation(kernel, computations, on_inputs)
-        if fused is None:
-            outer = editor(kernel.computation)
-            places = [(outer.before if on_inputs else outer.after, instruction.id, paths)]
-        else:
-            parameters = [i for i in fused.instructions if i.opcode == "parameter"]
-            inputs = [i.id for i in parameters if (i.parameter_number,) in paths]
-            places = [(editor(fused).after, key, [()]) for key in inputs or [fused.root_id]]
-        for table, key, arrays in places:
-            table.setdefault(key, _Roundings(arrays)).bits.append(bits)
-    for each in editors.values():
-        each.apply()
+        for computation, key, paths, before in placer.find(kernel, on_inputs):
+            if computation.id not in editors:
+                editors[computation.id] = _Editor(module, computation, fresh_ids)
+            table = editors[computation.id].before if before else editors[computation.id].after
+            table.setdefault(key, _Roundings(paths)).bits.append(bits)
+    for editor in editors.values():
+        editor.apply()
     # The new fusions call nothing, so they may all stand first.
-    module.computations.sort(key=lambda computation: computation.id in computations)
-
-
-def _open_computation(
-    kernel: Kernel, computations: dict[int, Computation], on_inputs: bool
-) -> Computation | None:
-    """A fusion's computation, if the rounding can go inside it and so needs no new kernel."""
-    arrays = kernel.inputs if on_inputs else kernel.outputs
-    if kernel.instruction.fusion_kind != "kLoop":
-        return None
-    # Within one kernel, a conversion to a narrow type and back may be dropped.
-    if any(len(path) > on_inputs or shape.element_type not in (F32, F64) for path, shape in arrays):
-        return None
-    fused = computations[kernel.instruction.called_computation_ids[0]]
-    return None if any(inner.opcode in _KEPT_AS_IS for inner in fused.instructions) else fused
+    module.computations.sort(key=lambda computation: computation.id in old_ids)
 
 
 class _Editor:
@@ -82,7 +54,7 @@ class _Editor:
         after: By instruction, the roundings of its result.
     """
 
-    def __init__(self, module: Module, computation: Computation, fresh_ids: Any) -> None:
+    def __init__(self, module: Module, computation: Computation, fresh_ids: Iterator[int]) -> None:
         self.module, self.computation, self.fresh_ids = module, computation, fresh_ids
         self.before: dict[int, _Roundings] = {}
         self.after: dict[int, _Roundings] = {}
@@ -134,7 +106,7 @@ class _Editor:
     def round(
         self, value: Instruction, paths: Sequence[Path], bits: Sequence[Bits], waits: Sequence[int]
     ) -> Instruction:
-        if not paths:
+        if not paths or 0 in value.shape.dimensions:  # XLA cannot emit a loop over nothing.
             return value
         if value.shape.element_type == TUPLE:
             elements = []

@@ -142,7 +142,7 @@ class _Reader:
         primitive = (last_name(instruction) or opcode) if op.bodies else op.primitive
         opcodes: tuple[str, ...] = (opcode,)
         if opcode == "custom-call":  # A library call still is the dot that it stands for.
-            opcodes = (*op.opcodes, opcode)
+            opcodes = tuple(dict.fromkeys((*op.opcodes, opcode)))
         elif opcode in op.opcodes or opcode not in MOVES_DATA:
             opcodes = (opcode, primitive) if primitive not in op.opcodes[:-1] else opcodes
         return FusedOp(Candidate(op.scope.name(primitive), opcodes, op.scope.backward), site)
