@@ -23,7 +23,7 @@ from mixedprec.ir.operands import contracted_axes
 from mixedprec.ir.program import Op, read_jaxpr
 from mixedprec.passes.autocast.operands import cast, per_channel, per_tensor
 from mixedprec.passes.autocast.tables import MATMULS
-from mixedprec.runtime import Type
+from mixedprec.runtime import Type, is_cpu
 
 
 def operand_dtypes(type: Type, gradient: int | None) -> list[Any]:
@@ -67,9 +67,28 @@ class _Accumulating(Interpreter):
     """Runs a float32 product on narrow operands."""
 
     def apply(self, op: Op, args: list[Value]) -> list[Value]:
-        if op.primitive in MATMULS:
-            return op.bind(args, preferred_element_type=jnp.dtype(jnp.float32))
-        return super().apply(op, args)
+        if op.primitive not in MATMULS:
+            return super().apply(op, args)
+        if op.primitive == "dot_general" and args[0].dtype == jnp.bfloat16 and is_cpu():
+            return _fenced_dot(op, *args)
+        return op.bind(args, preferred_element_type=jnp.dtype(jnp.float32))
+
+
+def _fenced_dot(op: Op, *operands: Value) -> list[Value]:
+    """A bfloat16 dot that sums over the last axes, behind barriers.
+
+    XLA's CPU backend folds transposes into such a dot, and then can't run the form that it made.
+    """
+    summed, batch = op.eqn.params["dimension_numbers"]
+    fenced, last = [], []
+    for x, gone, shared in zip(operands, summed, batch, strict=True):
+        order = (*shared, *(a for a in range(x.ndim) if a not in (*shared, *gone)), *gone)
+        # Bound even if it changes nothing, because it brings an axis of a later vmap to the front.
+        fenced.append(lax.optimization_barrier(lax.transpose_p.bind(x, permutation=order)))
+        last.append(tuple(range(x.ndim - len(gone), x.ndim)))
+    numbers = tuple(last), (tuple(range(len(batch[0]))),) * 2
+    total = op.bind(fenced, dimension_numbers=numbers, preferred_element_type=jnp.dtype("float32"))
+    return list(lax.optimization_barrier(total))
 
 
 def _evaluate(*args: Value, product: Product) -> Value:

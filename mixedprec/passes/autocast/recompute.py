@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 from mixedprec.ir.program import Body, Op, walk
 from mixedprec.passes.autocast.flow import Decision
 from mixedprec.passes.autocast.origins import Origin
-from mixedprec.passes.autocast.tables import CHEAP, NONLINEAR
+from mixedprec.passes.autocast.tables import CHEAP, COMPARISONS, NONLINEAR
 
 STRETCH = "recomputed stretch"
 
@@ -40,14 +40,18 @@ def with_stretches(body: Body, decisions: Mapping[Op, Decision]) -> Body:
     return dataclasses.replace(body, ops=ops)
 
 
+def is_worth_saving(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """The checkpoint policy of a stretch: a mask, such as relu's, is smaller than its operand."""
+    return primitive.name in COMPARISONS
+
+
 def _with_contents(op: Op) -> list[Op]:
     return [op, *(site.op for body in op.bodies for site in walk(body))]
 
 
 def _is_cheap(op: Op) -> bool:
     return not (op.scope.backward or op.eqn.effects) and all(
-        part.primitive in CHEAP or part.primitive in ("jit", "custom_jvp_call")
-        for part in _with_contents(op)
+        part.primitive in CHEAP for part in _with_contents(op)
     )
 
 

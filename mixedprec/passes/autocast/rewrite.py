@@ -1,6 +1,7 @@
 """The pass that carries out what `Flow` decides."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,14 @@ from jax import lax
 from mixedprec.ir import compat
 from mixedprec.ir.calls import inline
 from mixedprec.ir.compat import Value
+from mixedprec.ir.custom_rules import CUSTOM_RULES
 from mixedprec.ir.interpreter import Interpreter
 from mixedprec.ir.program import Body, Op, holds_floats, read_jaxpr
-from mixedprec.passes.autocast.flow import Boundary, Decision, Flow, outer_boundary
+from mixedprec.passes.autocast.flow import Boundary, Decision, Flow
 from mixedprec.passes.autocast.matmul import Product, narrow_matmul
 from mixedprec.passes.autocast.operands import cast
 from mixedprec.passes.autocast.origins import Origin
-from mixedprec.passes.autocast.recompute import STRETCH, with_stretches
+from mixedprec.passes.autocast.recompute import STRETCH, is_worth_saving, with_stretches
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,8 @@ class AutocastPass(Interpreter):
     def apply(self, op: Op, args: list[Value]) -> list[Value]:
         if op.primitive == STRETCH:
             once = dataclasses.replace(self, recomputes=False)
-            return list(jax.checkpoint(lambda xs: Interpreter.run(once, op.bodies[0], xs))(args))
+            stretch = functools.partial(Interpreter.run, once, op.bodies[0])
+            return list(jax.checkpoint(stretch, policy=is_worth_saving)(args))
         decision = self.decisions[op]
         if decision.casts:
             return [self._matmul(op, args, decision)]
@@ -60,6 +63,8 @@ class AutocastPass(Interpreter):
         if not decision.enters:
             return op.bind(self.settled(args, op.eqn.invars))
         inner = dataclasses.replace(self, boundary=decision.boundary, decisions={})
+        if op.primitive in CUSTOM_RULES:  # A rule outlives this call, so it must not hold on to it.
+            inner = dataclasses.replace(inner, flow=Flow(self.flow.plan, self.flow.keep))
         if self.flow.is_activation(op, decision.origins):
             return dataclasses.replace(inner, recomputes=False)._activation(op, args)
         return inner.enter(op, args)
@@ -78,10 +83,9 @@ class AutocastPass(Interpreter):
     ) -> Any:
         closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
         body = read_jaxpr(closed, op.scope._replace(backward=backward or op.scope.backward))
-        gradients = tuple(Origin.GRADIENT for _ in outer_boundary(body).origins)
         inner = AutocastPass(
             flow=Flow(self.flow.plan, self.flow.keep),
-            boundary=Boundary(gradients),
+            boundary=Boundary((Origin.GRADIENT,) * len(body.jaxpr.invars)),
             recomputes=False,
             linear=not backward,
         )

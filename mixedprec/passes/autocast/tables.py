@@ -39,7 +39,7 @@ FRAGILE = {
 # Their derivatives hold on to an array as large as their operand.
 NONLINEAR = frozenset(
     """mul div integer_pow square tanh logistic erf erfc exp exp2 expm1 log log1p pow sqrt rsqrt
-    sin cos""".split()
+    sin cos max min abs select_n custom_jvp_call""".split()
 )
 
 # Cheaper to run again in the backward pass than to keep what they computed.
@@ -48,9 +48,8 @@ CHEAP = (
     | (TOLERANT - {"gather", "dynamic_update_slice"})
     | COMPARISONS
     | NONLINEAR
-    | frozenset(
-        "reduce_sum reduce_max reduce_min convert_element_type iota is_finite and or not".split()
-    )
+    | frozenset("jit reduce_sum reduce_max reduce_min convert_element_type iota".split())
+    | frozenset("is_finite sign and or not".split())
 )
 
 # A narrow value can pass into and out of these. Loops, branches and the rest keep their types.
