@@ -3,6 +3,7 @@
 import jax
 import ml_dtypes
 import numpy as np
+import pytest
 
 import mixedprec as mp
 
@@ -38,3 +39,8 @@ def equations(jaxpr):
         yield eqn
         for inner in jax.extend.core.jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def import_nnx():
+    """Flax NNX, which lags behind the newest JAX at times."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -18,6 +18,7 @@ from mixedprec.compiler.signature import (
 )
 from mixedprec.compiler.store import Key, Store
 from mixedprec.ir import compat
+from mixedprec.ir.models import state
 
 # A wrong guess costs about what this many right ones save.
 _STREAK_BEFORE_GUESSING = 32
@@ -37,6 +38,10 @@ class Dispatcher:
         convention = self.pipeline.convention(args, kwargs)
         # The last context seen is a safe guess, as an executable refuses any but its own.
         call = read_call(args, kwargs, convention.static, self._context)
+        result = self._run(call, convention)
+        return state.write_back(call.stateful, result) if call.stateful else result
+
+    def _run(self, call: Call, convention: Convention) -> Any:
         try:
             runner = self._find(call)
         except TypeError as error:
@@ -81,7 +86,7 @@ class Dispatcher:
         return result
 
     def _guess_next_time(self, executable: Executable, call: Call) -> None:
-        if not call.has_frozen and compat.is_eager():
+        if not call.is_changed and compat.is_eager():
             self.store.promote(Key(call.signature), executable)
 
     def _compile_and_run(self, call: Call, convention: Convention, pad: bool) -> Any:

@@ -1,12 +1,15 @@
 """What an executable depends on, as a key, and how two keys differ, in words."""
 
 import dataclasses
+import operator
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from mixedprec.ir.models import state
 from mixedprec.ir.tracing import (
     Holes,
     StaticArguments,
@@ -14,6 +17,7 @@ from mixedprec.ir.tracing import (
     is_array,
     positional_names,
     replaced,
+    traced_flags,
 )
 from mixedprec.runtime import configuration
 
@@ -26,11 +30,16 @@ _SCALARS = (bool, int, float, complex)
 class Frozen:
     """A leaf that JAX cannot trace, such as a function or `self`, as a pytree without leaves."""
 
+    type: type
     value: Any
 
 
 def freeze(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x if is_array(x) or isinstance(x, _SCALARS) else Frozen(x), tree)
+    leaves, structure = jax.tree.flatten(tree)
+    flags = traced_flags(tree, lambda leaf: is_array(leaf) or isinstance(leaf, _SCALARS))
+    if all(flags):
+        return tree
+    return structure.unflatten(x if flag else Frozen(type(x), x) for x, flag in zip(leaves, flags, strict=True))
 
 
 def thaw(tree: Any) -> Any:
@@ -102,34 +111,44 @@ def _describe_abstract(x: Any) -> tuple[tuple[Any, ...], Shape]:
     return (aval.dtype, aval.weak_type, aval.sharding, role), aval.shape
 
 
-class _Describers(dict[type, Callable[[Any], tuple[tuple[Any, ...], Shape]]]):
-    """By the leaf's type. A type that JAX cannot trace is a KeyError."""
+def _describe_scalar(x: Any) -> tuple[tuple[Any, ...], Shape]:
+    return _describe_host_value(x)
 
-    def __missing__(self, leaf_type: type) -> Callable[[Any], tuple[tuple[Any, ...], Shape]]:
-        if issubclass(leaf_type, np.character):
-            raise KeyError(leaf_type)
-        if issubclass(leaf_type, (np.ndarray, np.generic, *_SCALARS)):
-            self[leaf_type] = _describe_host_value
+
+class _Describers(dict[type, Any]):
+    """A function for each type of leaf; None for a type that JAX cannot trace."""
+
+    def __missing__(self, leaf_type: type) -> Any:
+        describer = None
+        if issubclass(leaf_type, np.ndarray | np.generic):
+            describer = None if issubclass(leaf_type, np.character) else _describe_host_value
+        elif issubclass(leaf_type, _SCALARS):
+            describer = _describe_scalar
         elif issubclass(leaf_type, jax.core.Tracer | jax.Ref | jax.ShapeDtypeStruct):
-            self[leaf_type] = _describe_abstract
-        elif hasattr(leaf_type, "committed"):
-            self[leaf_type] = _describe_array
-        else:
-            raise KeyError(leaf_type)
-        return self[leaf_type]
+            describer = _describe_abstract
+        elif issubclass(leaf_type, jax.Array) or hasattr(leaf_type, "committed"):
+            describer = _describe_array
+        self[leaf_type] = describer
+        return describer
 
 
 _describers = _Describers()
 
 
 class Call(NamedTuple):
-    """One call, ready for `jax.jit`: leaves that cannot be traced are frozen."""
+    """One call, ready for `jax.jit`: NNX objects are packed, and other leaves frozen.
+
+    Attributes:
+        stateful: The NNX objects that the result must be written back to.
+        is_changed: Whether the arguments differ from those that the user gave.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     leaves: list[Any]
     static: dict[int | str, Any]
-    has_frozen: bool
+    stateful: list[Any]
+    is_changed: bool
     signature: Signature
 
     def with_leaves(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -141,20 +160,21 @@ def read_call(
     args: tuple[Any, ...], kwargs: dict[str, Any], static: StaticArguments, context: Context | None
 ) -> Call:
     untraced, dynamic = static.split(args, kwargs) if any(static) else ({}, (args, kwargs))
-    leaves, tree = jax.tree_util.tree_flatten(dynamic)
-    has_frozen = False
-    try:
-        described = [_describers[type(leaf)](leaf) for leaf in leaves]
-    except KeyError:
-        has_frozen, dynamic = True, freeze(dynamic)
-        leaves, tree = jax.tree_util.tree_flatten(dynamic)
-        described = [_describers[type(leaf)](leaf) for leaf in leaves]
-        args, kwargs = replaced(dynamic, untraced)
+    prepared, stateful = state.pack(dynamic)
+    leaves, tree = jax.tree_util.tree_flatten(prepared)
+    describers = [_describers[type(leaf)] for leaf in leaves]
+    if None in describers or (_describe_scalar in describers and "equinox" in sys.modules):
+        prepared = freeze(prepared)
+        leaves, tree = jax.tree_util.tree_flatten(prepared)
+        describers = [_describers[type(leaf)] for leaf in leaves]
+    if prepared is not dynamic:
+        args, kwargs = replaced(prepared, untraced)
+    described = list(map(operator.call, describers, leaves))
     kinds, shapes = zip(*described, strict=True) if described else ((), ())
     # 1, 1.0 and True are equal, but trace differently.
     values = tuple([(place, type(value), value) for place, value in untraced.items()])
     signature = Signature(context, tree, values, kinds, shapes)
-    return Call(args, kwargs, leaves, untraced, has_frozen, signature)
+    return Call(args, kwargs, leaves, untraced, stateful, prepared is not dynamic, signature)
 
 
 def describe_change(fun: Callable[..., Any], new: Signature, known: list[Signature]) -> str:

@@ -38,10 +38,12 @@ def _read_transformed(op: Op, fun: Callable[..., Any], args: list[Value]) -> tup
     body = op.bodies[0]
     constant = {i for i, flag in zip(body.operands, body.constant_args, strict=True) if flag}
     flags = [i in constant for i in range(len(args))]
-    return read_jaxpr(closed, op.scope, flags, share=False), jax.tree.structure(shapes)
+    by_operand = dict(zip(body.operands, body.weights, strict=False))
+    weights = [by_operand.get(i) for i in range(len(args))]
+    return read_jaxpr(closed, op.scope, flags, share=False, weights=weights), jax.tree.structure(shapes)
 
 
-def _ancestors(body: Body, atoms: Sequence[Any]) -> list[Op]:
+def ancestors(body: Body, atoms: Sequence[Any]) -> list[Op]:
     """The ops that `atoms` are computed from, in program order."""
     needed = {atom for atom in atoms if type(atom) is not core.Literal}
     ops = []
@@ -76,9 +78,9 @@ def _forward_half(
 
     body, tree = _read_transformed(op, forward, args)
     # Ops that only prepare the derivative are no part of the function.
-    primal_ops = _ancestors(body, body.jaxpr.outvars[: len(op.eqn.outvars)])
+    primal_ops = ancestors(body, body.jaxpr.outvars[: len(op.eqn.outvars)])
     new = _leaves(primal_ops)
-    old = _leaves(_ancestors(op.bodies[0], op.bodies[0].jaxpr.outvars))
+    old = _leaves(ancestors(op.bodies[0], op.bodies[0].jaxpr.outvars))
     same_ops = [leaf.name for leaf in new] == [leaf.name for leaf in old]
     for position, leaf in enumerate(new):
         leaf.serial = old[position].serial if same_ops else hash((op.serial, position)) % 2**31

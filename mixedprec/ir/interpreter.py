@@ -94,6 +94,8 @@ class Interpreter:
         for op in body.ops:
             eqn = op.eqn
             traceback, names = eqn.source_info.traceback, outer_names + eqn.source_info.name_stack
+            if op.weight:  # As a scope, the name outlasts whatever a pass does to the weight.
+                names = outer_names.extend(op.weight) + eqn.source_info.name_stack
             with source_info_util.user_context(traceback, name_stack=names), eqn.ctx.manager:
                 if only is None or op in only:
                     results = self.apply(op, read(eqn.invars))

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from mixedprec.ir.compat import Equation
 
+# Starts a scope that holds a layer's whole path from its model, whoever calls the layer.
+LAYER_MARK = "layer="
+_CLASS_SCOPE = "eqx.nn."
 _RECOMPUTED = "rematted_computation"
 # jnp.einsum opens a scope named after its subscripts, which no user wrote as a layer name.
 _EINSUM_SUBSCRIPTS = re.compile(r"(?=.*(,|->))[a-zA-Z., ]*(->[a-zA-Z. ]*)?")
@@ -25,6 +28,14 @@ class Scope(NamedTuple):
     backward: bool = False
     recomputed: bool = False
     derivatives: int = 0
+    layer: str = ""
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the path says more than the class of an Equinox layer."""
+        return bool(self.path) and not all(
+            part.startswith(_CLASS_SCOPE) for part in self.path.split("/")
+        )
 
     def name(self, primitive: str) -> str:
         return f"{self.path}/{primitive}" if self.path else primitive
@@ -42,7 +53,7 @@ def scope_of(eqn: Equation, outer: Scope) -> Scope:
 @functools.lru_cache(maxsize=4096)
 def _extend(outer: Scope, entries: tuple[tuple[bool, str], ...], is_remat: bool) -> Scope:
     names: list[str] = []
-    _, backward, recomputed, derivatives = outer
+    _, backward, recomputed, derivatives, layer = outer
     transposed_at = None
     if not is_remat:
         derivatives += entries.count((False, "jvp"))
@@ -62,8 +73,16 @@ def _extend(outer: Scope, entries: tuple[tuple[bool, str], ...], is_remat: bool)
     is_second_order = max(derivatives, entries.count((False, "jvp")) - 1) > 1
     for _ in range(len(names) if (backward or recomputed) and is_second_order else is_remat):
         names = _without_repeat(names)
-    path = "/".join(filter(None, (outer.path, *names)))
-    return Scope(path, backward, recomputed, derivatives)
+    path = outer.path.split("/") if outer.path else []
+    for name in names:
+        if name.startswith(LAYER_MARK):
+            # An enclosing layer has given the start of the path, and its class would break it up.
+            while path and path[-1].startswith(_CLASS_SCOPE):
+                path.pop()
+            whole = name.removeprefix(LAYER_MARK)
+            name, layer = f"{whole}/".removeprefix(f"{layer}/").rstrip("/"), whole
+        path += [name] if name else []
+    return Scope("/".join(path), backward, recomputed, derivatives, layer)
 
 
 def _without_repeat(names: list[str]) -> list[str]:

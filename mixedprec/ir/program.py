@@ -13,6 +13,7 @@ from mixedprec.ir import compat
 from mixedprec.ir.compat import Equation, Jaxpr, Value
 from mixedprec.ir.names import Scope, scope_of, source_of
 from mixedprec.ir.opcodes import CALLS, PRIMITIVE_OPCODES
+from mixedprec.ir.weights import Weight, WeightTracker, has_matmul
 
 _MOVES_DATA = frozenset(
     """copy select broadcast reshape convert compare slice dynamic-slice dynamic-update-slice
@@ -32,6 +33,7 @@ class Op:
         has_batching_rule: Whether it is, or holds, a `custom_vmap` call.
         constants: The positions of the operands that it reads as constants.
         carried: The positions of the operands that a loop replaces at each step.
+        weight: For a matmul without a scope, the path of the weight that it reads.
         serial: Tells ops apart for random noise; see `number_ops`.
     """
 
@@ -46,10 +48,12 @@ class Op:
     constants: tuple[int, ...] = ()
     carried: Sequence[int] = ()
     serial: int = 0
+    weight: str = ""
 
     @property
     def name(self) -> str:
-        return self.scope.name(self.primitive)
+        name = self.scope.name(self.primitive)
+        return f"{self.weight}/{name}" if self.weight else name
 
     @property
     def is_rounding(self) -> bool:
@@ -72,6 +76,7 @@ class Body:
         closed: The object as JAX holds it, which stands for `jaxpr` and `consts` together.
         operands: For each argument, the position of the calling op's operand that feeds it.
         constant_args: For each argument, whether it is a constant throughout the body.
+        weights: For each argument, the weight that it is. Empty if no op needs to know.
     """
 
     closed: Jaxpr
@@ -79,6 +84,7 @@ class Body:
     consts: Sequence[Value]
     operands: tuple[int, ...]
     constant_args: tuple[bool, ...]
+    weights: tuple[Weight | None, ...]
     scope: Scope
     ops: list[Op]
     constant_results: tuple[int, ...]
@@ -128,11 +134,12 @@ def read_jaxpr(
     constant_args: Sequence[bool] = (),
     *,
     share: bool = True,
+    weights: Sequence[Weight | None] = (),
 ) -> Body:
     """Read a jaxpr. With `share=False` every call site gets ops of its own."""
     count = len(compat.open_jaxpr(jaxpr)[0].invars)
     constant_args = tuple(constant_args) or (False,) * count
-    return _Reader(share).read(jaxpr, scope, tuple(range(count)), constant_args)
+    return _Reader(share).read(jaxpr, scope, tuple(range(count)), constant_args, weights)
 
 
 class _Entry(NamedTuple):
@@ -149,9 +156,16 @@ class _Reader:
         self.bodies: dict[tuple[Any, ...], Body] = {}
 
     def read(
-        self, closed: Jaxpr, scope: Scope, operands: tuple[int, ...], constant: tuple[bool, ...]
+        self,
+        closed: Jaxpr,
+        scope: Scope,
+        operands: tuple[int, ...],
+        constant: tuple[bool, ...],
+        weights: Sequence[Weight | None],
     ) -> Body:
-        key = (closed, scope, operands, constant)
+        needed = any(weights) and not scope.is_named and has_matmul(closed)
+        weights = tuple(weights) if needed else ()
+        key = (closed, scope, operands, constant, weights)
         if self.share and key in self.bodies:
             return self.bodies[key]
         jaxpr, consts = compat.open_jaxpr(closed)
@@ -160,12 +174,18 @@ class _Reader:
         def constants(atoms: Sequence[Any]) -> tuple[int, ...]:
             return tuple(i for i, a in enumerate(atoms) if type(a) is core.Literal or a in known)
 
-        ops = [self.read_op(eqn, scope_of(eqn, scope), constants(eqn.invars)) for eqn in jaxpr.eqns]
-        body = Body(closed, jaxpr, consts, operands, constant, scope, ops, constants(jaxpr.outvars))
+        tracker, ops = WeightTracker(jaxpr.invars, weights), []
+        for eqn in jaxpr.eqns:
+            ops.append(self.read_op(eqn, scope_of(eqn, scope), constants(eqn.invars), tracker))
+            if weights:
+                tracker.see(ops[-1])
+        tracker.finish()
+        results = constants(jaxpr.outvars)
+        body = Body(closed, jaxpr, consts, operands, constant, weights, scope, ops, results)
         self.bodies[key] = body
         return body
 
-    def read_op(self, eqn: Equation, scope: Scope, constants: tuple[int, ...]) -> Op:
+    def read_op(self, eqn: Equation, scope: Scope, constants: tuple[int, ...], tracker: WeightTracker) -> Op:
         primitive = eqn.primitive.name
         op = Op(eqn, primitive, scope, _opcodes(primitive), constants=constants)
         if primitive in _ENTRIES:
@@ -174,8 +194,9 @@ class _Reader:
             op.carried = entries[0].carried
             # A constant goes on into the body, where the op that reads it gives it a name.
             passed = {i for e in entries for i in e.operands if i not in op.carried} & {*constants}
+            weights = [None if i in op.carried else tracker.of(a) for i, a in enumerate(eqn.invars)]
             op.bodies = tuple(
-                self.read(jaxpr, scope, tuple(operands), tuple(i in passed for i in operands))
+                self.read(jaxpr, scope, tuple(operands), tuple(i in passed for i in operands), [weights[i] for i in operands])
                 for jaxpr, operands, _ in entries
             )
             op.has_batching_rule = primitive == "custom_vmap_call" or any(

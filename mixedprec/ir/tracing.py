@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import itertools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +11,9 @@ import jax
 import numpy as np
 
 from mixedprec.ir.compat import Value
+from mixedprec.ir.models import layers, state
 from mixedprec.ir.program import Body, read_jaxpr
+from mixedprec.ir.weights import Weight, has_matmul
 
 
 class StaticArguments(NamedTuple):
@@ -41,6 +45,10 @@ class StaticArguments(NamedTuple):
             self.positions.union(options["static_argnums"]),
             self.names.union(options["static_argnames"]),
         )
+
+    def after_self(self) -> Self:
+        """The same arguments, once another is put in front of them."""
+        return self._replace(positions=frozenset(p + (p >= 0) for p in self.positions))
 
     def holds(self, place: int | str, count: int) -> bool:
         """Whether a keyword, or a position among `count` arguments, is static."""
@@ -81,12 +89,13 @@ def positional_names(fun: Callable[..., Any]) -> list[str]:
 
 def argument_name(fun: Callable[..., Any], path: Sequence[Any]) -> str:
     """A leaf of `(args, kwargs)` as the user would write it, such as `params['w']`."""
-    place, names = path[1], positional_names(fun)
+    return _root_name(positional_names(fun), path[1]) + jax.tree_util.keystr(tuple(path[2:]))
+
+
+def _root_name(names: Sequence[str], place: Any) -> str:
     if isinstance(place, jax.tree_util.DictKey):
-        root = str(place.key)
-    else:
-        root = names[place.idx] if place.idx < len(names) else f"args[{place.idx}]"
-    return root + jax.tree_util.keystr(tuple(path[2:]))
+        return str(place.key)
+    return names[place.idx] if place.idx < len(names) else f"args[{place.idx}]"
 
 
 def is_array(leaf: object) -> bool:
@@ -100,6 +109,17 @@ def is_traced(leaf: object) -> bool:
     return is_array(leaf) or isinstance(leaf, float | complex)
 
 
+def traced_flags(tree: Any, take: Callable[[Any], bool]) -> list[bool]:
+    """`take` of each leaf. In an Equinox module only arrays are traced, as in its own transforms."""
+    module = getattr(sys.modules.get("equinox"), "Module", None)
+    if module is None:
+        return list(map(take, jax.tree.leaves(tree)))
+    flags: list[bool] = []
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module)):
+        flags += map(is_array, jax.tree.leaves(node)) if isinstance(node, module) else [take(node)]
+    return flags
+
+
 @dataclasses.dataclass(frozen=True)
 class Holes:
     """A pytree with some leaves taken out, ready to be filled again."""
@@ -110,8 +130,9 @@ class Holes:
     @classmethod
     def punch(cls, value: Any, take: Callable[[Any], bool]) -> tuple[list[Any], Self]:
         leaves, tree = jax.tree.flatten(value)
-        kept = tuple((i, leaf) for i, leaf in enumerate(leaves) if not take(leaf))
-        return [leaf for leaf in leaves if take(leaf)] if kept else leaves, cls(tree, kept)
+        flags = traced_flags(value, take)
+        kept = tuple((i, leaf) for i, leaf in enumerate(leaves) if not flags[i])
+        return list(itertools.compress(leaves, flags)), cls(tree, kept)
 
     def fill(self, values: Iterable[Any]) -> Any:
         leaves = list(values)
@@ -122,9 +143,32 @@ class Holes:
     def paths(self) -> list[Any]:
         """The key path of each hole."""
         kept = dict(self.kept)
-        stand_in = self.tree.unflatten([object()] * self.tree.num_leaves)
+        stand_in = self.tree.unflatten([0] * self.tree.num_leaves)
         paths = jax.tree.leaves_with_path(stand_in)
         return [path for position, (path, _) in enumerate(paths) if position not in kept]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Turns a program's results into what the function returns."""
+
+    holes: Holes
+    stateful: list[Any]
+    has_named_layers: bool
+
+    def fill(self, values: Iterable[Any]) -> Any:
+        """Finish the call: return its value, and update the caller's NNX objects."""
+        return self._finish(values, self.stateful)
+
+    def value(self, values: Iterable[Any]) -> Any:
+        """The call's value, with the caller's objects left as they are."""
+        return self._finish(values, [])
+
+    def _finish(self, values: Iterable[Any], stateful: list[Any]) -> Any:
+        result = self.holes.fill(values)
+        if self.has_named_layers:
+            layers.restore_layers(result)
+        return state.write_back(stateful, result)
 
 
 class TracedCall(NamedTuple):
@@ -133,7 +177,11 @@ class TracedCall(NamedTuple):
     body: Body
     args: list[Value]
     arguments: Holes
-    result: Holes
+    result: Result
+    fun: Callable[..., Any]
+
+    def argument_names(self) -> list[str]:
+        return [argument_name(self.fun, path) for path in self.arguments.paths()]
 
 
 def trace_call(
@@ -145,16 +193,46 @@ def trace_call(
     share: bool = True,
 ) -> TracedCall:
     """Trace one call afresh. Leaves that are not traced pass through, in and out."""
+    if (bound := layers.split_model(fun)) is not None:  # As an argument, a model gets its names.
+        fun, args, static = bound[0], (bound[1], *args), static.after_self()
     untraced, dynamic = static.split(args, kwargs)
-    leaves, arguments = Holes.punch(dynamic, is_traced)
+    packed, stateful = state.pack(dynamic)
+    leaves, arguments = Holes.punch(packed, is_traced)
     results: list[Holes] = []
+    named: list[bool] = []
 
-    def flat(*values: Value) -> list[Value]:
-        call_args, call_kwargs = replaced(arguments.fill(values), untraced)
-        outputs, holes = Holes.punch(fun(*call_args, **call_kwargs), is_traced)
-        results.append(holes)
-        return outputs
+    def call(tree: Any) -> Any:
+        call_args, call_kwargs = replaced(tree, untraced)
+        return fun(*call_args, **call_kwargs)
 
-    flat.__name__ = flat.__qualname__ = getattr(fun, "__name__", type(fun).__name__)
-    closed = jax.make_jaxpr(flat)(*leaves)
-    return TracedCall(read_jaxpr(closed, share=share), leaves, arguments, results[0])
+    def trace(name_layers: bool) -> Any:
+        def flat(*values: Value) -> list[Value]:
+            unpacked = state.Unpacked(arguments.fill(values))
+            named.append(name_layers and layers.name_layers(unpacked.tree))
+            outputs, holes = Holes.punch(unpacked.call(call), is_traced)
+            results.append(holes)
+            return outputs
+
+        flat.__name__ = flat.__qualname__ = getattr(fun, "__name__", type(fun).__name__)
+        return jax.make_jaxpr(flat)(*leaves)
+
+    try:
+        closed = trace(name_layers=True)
+    except (TypeError, ValueError):
+        if named == [False]:
+            raise
+        closed = None
+    if closed is None:
+        # The model met an unnamed copy of itself, as in eqx.combine with a closed-over half.
+        closed = trace(name_layers=False)
+    weights = _weights(fun, arguments) if has_matmul(closed) else ()
+    body = read_jaxpr(closed, share=share, weights=weights)
+    return TracedCall(body, leaves, arguments, Result(results[-1], stateful, named[-1]), fun)
+
+
+def _weights(fun: Callable[..., Any], arguments: Holes) -> list[Weight]:
+    names, weights = positional_names(fun), []
+    for position, (_, place, *keys) in enumerate(arguments.paths()):
+        path = "/".join([_root_name(names, place), *layers.path_parts(keys)])
+        weights.append(Weight(not keys, position, path))
+    return weights

@@ -70,8 +70,7 @@ def transform(
 ) -> Callable[..., Any]:
     """`fun` rewritten: compiled once if it was jitted, and otherwise as eager as it was."""
     if inspect.ismethod(fun) and is_jitted(fun.__func__):
-        positions = frozenset(p + 1 if p >= 0 else p for p in static.positions)
-        method = transform(fun.__func__, rewrite, static._replace(positions=positions), uses_key)
+        method = transform(fun.__func__, rewrite, static.after_self(), uses_key)
         return types.MethodType(method, fun.__self__)
     if not is_jitted(fun):
         return rewritten(fun, rewrite, static, uses_key)

@@ -1,0 +1,98 @@
+"""Carries Flax NNX objects across a trace, which would otherwise update only their copies."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import jax
+
+
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
+def is_stateful(node: object) -> bool:
+    nnx = _nnx()
+    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Packed:
+    """One object's arrays. The graph covers all the objects, so what they share stays shared."""
+
+    state: Any
+    graph: Any = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Updated:
+    result: Any
+    changes: Any
+
+
+def _is_packed(node: object) -> bool:
+    return type(node) is _Packed
+
+
+def pack(tree: Any) -> tuple[Any, list[Any]]:
+    """The pytree with plain data in place of its NNX objects, and those objects."""
+    if _nnx() is None:
+        return tree, []
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_stateful)
+    objects = list(filter(is_stateful, leaves))
+    if not objects:
+        return tree, []
+    graph, state = _nnx().split(objects)
+    packed = (_Packed(state.get(i, {}), None if i else graph) for i in range(len(objects)))
+    return structure.unflatten(next(packed) if is_stateful(x) else x for x in leaves), objects
+
+
+class Unpacked:
+    """A packed pytree as live objects again, inside a trace."""
+
+    def __init__(self, tree: Any) -> None:
+        self.tree, self._objects = tree, []
+        if _nnx() is None:
+            return
+        leaves, structure = jax.tree.flatten(tree, is_leaf=_is_packed)
+        if packed := list(filter(_is_packed, leaves)):
+            state = _nnx().State({i: each.state for i, each in enumerate(packed)})
+            self._objects = _nnx().merge(packed[0].graph, state, copy=True)
+            objects = iter(self._objects)
+            self.tree = structure.unflatten(next(objects) if _is_packed(x) else x for x in leaves)
+
+    def call(self, fun: Any, everything: bool = False) -> Any:
+        """`fun(self.tree)`, with the variables that it changed, or with all, for `write_back`."""
+        if not self._objects:
+            return fun(self.tree)
+        old_graph, old = self._snapshot()
+        old_leaves = {path: jax.tree.leaves(variable) for path, variable in old.items()}
+        result = fun(self.tree)
+        graph, new = self._snapshot()
+        if graph != old_graph and not new.keys() > old.keys():
+            raise ValueError(
+                "The function changes a static attribute or the structure of an NNX module, "
+                "which cannot be carried out of a trace. Make such changes, model.eval() for "
+                "one, before or after the call."
+            )
+        changes = {
+            path: variable
+            for path, variable in new.items()
+            if everything or list(map(id, jax.tree.leaves(variable))) != list(map(id, old_leaves.get(path, ())))
+        }
+        return _Updated(result, _nnx().from_flat_state(changes))
+
+    def _snapshot(self) -> tuple[Any, dict[Any, Any]]:
+        graph, state = _nnx().split(self._objects)
+        return graph, dict(_nnx().to_flat_state(state))
+
+
+def write_back(objects: list[Any], result: Any) -> Any:
+    """Apply a call's changes to the caller's objects, if given any, and return its own result."""
+    if type(result) is not _Updated:
+        return result
+    for index, changes in result.changes.items() if objects else ():
+        _nnx().update(objects[index], changes)
+    return result.result
