@@ -143,6 +143,11 @@ def test_linear_algebra_after_a_matmul(dtype, after):
     assert error(run(fun, dtype, x), jax.jit(fun)(x)) < 1e-5
 
 
+def test_a_spectrum_between_matmuls(dtype):
+    fun = lambda x: abs(jnp.fft.fft(x @ EYE)) @ EYE  # noqa: E731
+    assert error(run(fun, dtype, normal(8, 4)), fun(normal(8, 4))) < 1e-2
+
+
 def test_numpy_scalars_do_not_widen(dtype):
     fun = mp.autocast(lambda x: ((x @ x) * np.float32(2) * np.sqrt(2.0)) @ x, dtype=dtype)
     assert operand_types(fun, EYE) == [(dtype, dtype)] * 2

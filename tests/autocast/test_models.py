@@ -45,10 +45,14 @@ def test_bfloat16_saves_at_most_six_tenths_of_the_bytes(model):
     assert saved_bytes(mp.autocast(loss, dtype="bf16"), *args) <= 0.6 * saved_bytes(loss, *args)
 
 
-def test_a_transformers_gradients_are_right_in_both_orders():
+def test_a_transformers_gradients_are_right_and_as_lean_in_both_orders():
     shape = models.SMALL._replace(layers=1)
     args = models.transformer_params(shape), models.text(np.random.default_rng(0))
     loss = models.transformer_loss
     expected = jax.jit(jax.grad(loss))(*args)
+    scratch = []
     for fun in jax.grad(mp.autocast(loss, dtype="bf16")), mp.autocast(jax.grad(loss), dtype="bf16"):
-        assert error(jax.jit(fun)(*args), expected) < 2e-2
+        compiled = jax.jit(fun).lower(*args).compile()
+        assert error(compiled(*args), expected) < 2e-2
+        scratch.append(compiled.memory_analysis().temp_size_in_bytes)
+    assert scratch[1] <= 1.1 * scratch[0]

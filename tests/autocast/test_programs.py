@@ -70,8 +70,12 @@ CONSTRUCTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", CONSTRUCTS)
+# float16 differs only where gradients cross a boundary.
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "bfloat16") for name in CONSTRUCTS]
+    + [(name, "float16") for name in ("scan", "shard_map", "custom_vjp", "custom_jvp")],
+)
 def test_constructs_are_narrow_in_both_orders(name, dtype, checks):
     def loss(x, w):
         return 1e-8 * jnp.sum((CONSTRUCTS[name](x @ w, w) @ w) ** 2)

@@ -178,9 +178,10 @@ class Flow:
             sources = set(decision.origins) - {Origin.CONSTANT}
             activations = bool(sources) and min(sources) >= Origin.ACTIVATION
             decision.narrow = may_narrow and need is Need.OPERAND and activations
-            decision.narrow &= all(map(_has_no_summed_gradient, op.eqn.invars))
+            decision.narrow &= all(map(_may_be_cast, op.eqn.invars))
             return [need] * count
-        if op.primitive in tables.TOLERANT:
+        is_steep = op.primitive == "integer_pow" and abs(op.eqn.params["y"]) > 3  # GELU cubes.
+        if op.primitive in tables.TOLERANT and not is_steep:
             return [need and max(need, Need.ROUGH)] * count
         tests_sign = op.primitive in tables.COMPARISONS and any(map(_is_zero, op.eqn.invars))
         sums_bias_gradient = op.primitive == "reduce_sum" and op.scope.backward
@@ -206,13 +207,15 @@ class Flow:
         )
 
 
-def _has_no_summed_gradient(atom: Any) -> bool:
-    """False for a scalar variable, which the op broadcasts."""
-    return type(atom) is Literal or not holds_floats(atom) or bool(atom.aval.ndim)
+def _may_be_cast(atom: Any) -> bool:
+    """False for a complex operand, and for a scalar variable, whose gradient is a sum."""
+    if not holds_floats(atom):
+        return True
+    return bool(atom.aval.dtype == jnp.float32 and (type(atom) is Literal or atom.aval.ndim))
 
 
 def _is_zero(atom: Any) -> bool:
-    return type(atom) is Literal and not atom.aval.ndim and bool(atom.val == 0)
+    return type(atom) is Literal and not jnp.ndim(atom.val) and bool(atom.val == 0)
 
 
 def outer_boundary(body: Body) -> Boundary:

@@ -172,7 +172,7 @@ def _transpose(cotangent: Value, *args: Value, product: Product) -> list[Value]:
     results = [None] * len(args)
     if type(cotangent) is ad.Zero:
         return results
-    position = 0 if ad.is_undefined_primal(args[0]) else 1  # type: ignore[no-untyped-call]
+    position = 0 if ad.is_undefined_primal(args[0]) else 1
     aval = args[position].aval
 
     def transposed(cotangent: Value, *known: Value) -> Value:
@@ -193,8 +193,8 @@ def _batch(args: Any, axes: Any, *, product: Product) -> tuple[Value, int]:
 
 
 _product_p = core.Primitive("narrow_product")
-_product_p.def_impl(_evaluate)  # type: ignore[no-untyped-call]
-_product_p.def_abstract_eval(_abstract_eval)  # type: ignore[no-untyped-call]
+_product_p.def_impl(_evaluate)
+_product_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[_product_p] = _jvp
 ad.primitive_transposes[_product_p] = _transpose
 batching.primitive_batchers[_product_p] = _batch

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import ml_dtypes
 from jax import lax
 
 from mixedprec.ir.compat import Value
@@ -22,13 +23,14 @@ def per_tensor(x: Value, dtype: Any) -> tuple[Value, Value | None]:
 
     The scale is a power of two, so it changes no digit. Infinities and NaNs don't affect it.
     """
-    if jnp.finfo(dtype).maxexp > _BIAS or jnp.result_type(x) == dtype:
+    binades = ml_dtypes.finfo(dtype).maxexp
+    if binades > _BIAS or jnp.result_type(x) == dtype:
         return cast(x, dtype), None
     x = cast(x, jnp.float32)
     largest = jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), initial=0)
     exponent = lax.bitcast_convert_type(largest, jnp.int32) >> _MANTISSA_BITS
     # The largest value lands one binade under the top, so that rounding up can't overflow.
-    exponent = jnp.maximum(exponent - (jnp.finfo(dtype).maxexp - 2), 1)
+    exponent = jnp.maximum(exponent - (binades - 2), 1)
     return cast(x * _power_of_two(2 * _BIAS - exponent), dtype), _power_of_two(exponent)
 
 

@@ -19,7 +19,7 @@ from mixedprec.passes.autocast.flow import Boundary, Decision, Flow
 from mixedprec.passes.autocast.matmul import Product, narrow_matmul
 from mixedprec.passes.autocast.operands import cast
 from mixedprec.passes.autocast.origins import Origin
-from mixedprec.passes.autocast.recompute import STRETCH, is_worth_saving, with_stretches
+from mixedprec.passes.autocast.recompute import REPLAY, STRETCH, is_worth_saving, with_stretches
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class AutocastPass(Interpreter):
     Attributes:
         boundary: That of the call whose bodies `run` is given.
         decisions: Those of the body whose ops `apply` is given.
-        recomputes: Whether float32 stretches are marked for a later backward pass to run again.
+        recomputes: Whether float32 stretches are run again for the backward pass.
         linear: Whether this is the tangent half of a custom rule, which JAX may transpose.
     """
 
@@ -50,9 +50,11 @@ class AutocastPass(Interpreter):
         return Interpreter.run(dataclasses.replace(self, decisions=decisions), body, args, only)
 
     def apply(self, op: Op, args: list[Value]) -> list[Value]:
-        if op.primitive == STRETCH:
+        if op.primitive in (STRETCH, REPLAY):
             once = dataclasses.replace(self, recomputes=False)
             stretch = functools.partial(Interpreter.run, once, op.bodies[0])
+            if op.primitive == REPLAY:  # The barrier keeps XLA from merging it with the first run.
+                return stretch(lax.optimization_barrier(args))
             return list(jax.checkpoint(stretch, policy=is_worth_saving)(args))
         decision = self.decisions[op]
         if decision.casts:
@@ -89,7 +91,8 @@ class AutocastPass(Interpreter):
             recomputes=False,
             linear=not backward,
         )
-        return jax.tree.structure(shapes).unflatten(inner.rewrite(body, jax.tree.leaves(args)))
+        results = inner.rewrite(body, jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def _matmul(self, op: Op, args: list[Value], decision: Decision) -> Value:
         choice, aval = decision.choice, op.eqn.outvars[0].aval
@@ -109,8 +112,8 @@ class AutocastPass(Interpreter):
 
         def jvp(primals: Any, tangents: Any) -> tuple[list[Value], list[Value]]:
             results = call(*primals)
-            wide = (self.settled(values, op.eqn.invars) for values in (primals, tangents))
-            _, dots = jax.jvp(lambda *args: op.bind(args), *wide)
+            primals, tangents = (self.settled(xs, op.eqn.invars) for xs in (primals, tangents))
+            _, dots = jax.jvp(lambda *args: op.bind(args), primals, tangents)
             return results, [cast(dot, x.dtype) for dot, x in zip(dots, results, strict=True)]
 
         call.defjvp(jvp)

@@ -93,7 +93,7 @@ class Request:
         call = trace_call(fun, args, kwargs, static)
         plan = self.flow(call.body).plan
         training = self.plans().get("training", plan)
-        run = functools.partial(_run, plan, self.keep)
+        run: _Run = functools.partial(_run, plan, self.keep)
         if training != plan:
             run = _differentiated_as(run, functools.partial(_run, training, self.keep))
         return call.result.fill(run(call.body, call.args))
@@ -102,7 +102,7 @@ class Request:
 def _run(plan: Plan, keep: Selector | None, body: Body, args: list[Value]) -> list[Value]:
     if plan.type is Type.FP32:
         return Interpreter().run(body, args, only=set())
-    recomputes = not (plan.fp32_results or _has_backward_pass(body))
+    recomputes = not plan.fp32_results
     flow, boundary = Flow(plan, keep), outer_boundary(body)
     return AutocastPass(flow=flow, boundary=boundary, recomputes=recomputes).rewrite(body, args)
 
