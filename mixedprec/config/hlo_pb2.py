@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amixedprec/config/hlo.proto\x12\rmixedprec.hlo\"&\n\x06Layout\x12\x1c\n\x14\x65lement_size_in_bits\x18\x07 \x01(\x03\"\x84\x01\n\x05Shape\x12\x14\n\x0c\x65lement_type\x18\x02 \x01(\x05\x12\x12\n\ndimensions\x18\x03 \x03(\x03\x12*\n\x0ctuple_shapes\x18\x04 \x03(\x0b\x32\x14.mixedprec.hlo.Shape\x12%\n\x06layout\x18\x05 \x01(\x0b\x32\x15.mixedprec.hlo.Layout\"\x1b\n\x08Metadata\x12\x0f\n\x07op_name\x18\x02 \x01(\t\"Z\n\x06Window\x12\x33\n\ndimensions\x18\x01 \x03(\x0b\x32\x1f.mixedprec.hlo.Window.Dimension\x1a\x1b\n\tDimension\x12\x0e\n\x06stride\x18\x02 \x01(\x03\"\x94\x03\n\x0bInstruction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06opcode\x18\x02 \x01(\t\x12#\n\x05shape\x18\x03 \x01(\x0b\x32\x14.mixedprec.hlo.Shape\x12)\n\x08metadata\x18\x07 \x01(\x0b\x32\x17.mixedprec.hlo.Metadata\x12\x18\n\x10parameter_number\x18\t \x01(\x03\x12\x13\n\x0b\x66usion_kind\x18\x0b \x01(\t\x12\x13\n\x0btuple_index\x18\r \x01(\x03\x12%\n\x06window\x18\x0f \x01(\x0b\x32\x15.mixedprec.hlo.Window\x12\x15\n\rexponent_bits\x18\x12 \x01(\x05\x12\x15\n\rmantissa_bits\x18\x13 \x01(\x05\x12\n\n\x02id\x18# \x01(\x03\x12\x13\n\x0boperand_ids\x18$ \x03(\x03\x12\x1f\n\x17\x63ontrol_predecessor_ids\x18% \x03(\x03\x12\x1e\n\x16\x63\x61lled_computation_ids\x18& \x03(\x03\x12\x1c\n\x14\x63omparison_direction\x18? \x01(\t\"\xa3\x01\n\x0b\x43omputation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x0cinstructions\x18\x02 \x03(\x0b\x32\x1a.mixedprec.hlo.Instruction\x12\n\n\x02id\x18\x05 \x01(\x03\x12\x0f\n\x07root_id\x18\x06 \x01(\x03\x12\x1d\n\x15is_fusion_computation\x18\x07 \x01(\x08\x12\x18\n\x10\x65xecution_thread\x18\x08 \x01(\t\"f\n\x06Module\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x0c\x63omputations\x18\x03 \x03(\x0b\x32\x1a.mixedprec.hlo.Computation\x12\x1c\n\x14\x65ntry_computation_id\x18\x06 \x01(\x03\"\x1a\n\nModuleName\x12\x0c\n\x04name\x18\x01 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amixedprec/config/hlo.proto\x12\rmixedprec.hlo\"M\n\x06Layout\x12\x16\n\x0eminor_to_major\x18\x01 \x03(\x03\x12\r\n\x05tiles\x18\x06 \x03(\x0c\x12\x1c\n\x14\x65lement_size_in_bits\x18\x07 \x01(\x03\"\xa2\x01\n\x05Shape\x12\x14\n\x0c\x65lement_type\x18\x02 \x01(\x05\x12\x12\n\ndimensions\x18\x03 \x03(\x03\x12*\n\x0ctuple_shapes\x18\x04 \x03(\x0b\x32\x14.mixedprec.hlo.Shape\x12%\n\x06layout\x18\x05 \x01(\x0b\x32\x15.mixedprec.hlo.Layout\x12\x1c\n\x14is_dynamic_dimension\x18\x06 \x03(\x08\"\x1b\n\x08Metadata\x12\x0f\n\x07op_name\x18\x02 \x01(\t\"\x17\n\x07Literal\x12\x0c\n\x04\x66\x33\x32s\x18\x08 \x03(\x02\"Z\n\x06Window\x12\x33\n\ndimensions\x18\x01 \x03(\x0b\x32\x1f.mixedprec.hlo.Window.Dimension\x1a\x1b\n\tDimension\x12\x0e\n\x06stride\x18\x02 \x01(\x03\"\xbd\x03\n\x0bInstruction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06opcode\x18\x02 \x01(\t\x12#\n\x05shape\x18\x03 \x01(\x0b\x32\x14.mixedprec.hlo.Shape\x12)\n\x08metadata\x18\x07 \x01(\x0b\x32\x17.mixedprec.hlo.Metadata\x12\'\n\x07literal\x18\x08 \x01(\x0b\x32\x16.mixedprec.hlo.Literal\x12\x18\n\x10parameter_number\x18\t \x01(\x03\x12\x13\n\x0b\x66usion_kind\x18\x0b \x01(\t\x12\x13\n\x0btuple_index\x18\r \x01(\x03\x12%\n\x06window\x18\x0f \x01(\x0b\x32\x15.mixedprec.hlo.Window\x12\x15\n\rexponent_bits\x18\x12 \x01(\x05\x12\x15\n\rmantissa_bits\x18\x13 \x01(\x05\x12\n\n\x02id\x18# \x01(\x03\x12\x13\n\x0boperand_ids\x18$ \x03(\x03\x12\x1f\n\x17\x63ontrol_predecessor_ids\x18% \x03(\x03\x12\x1e\n\x16\x63\x61lled_computation_ids\x18& \x03(\x03\x12\x1c\n\x14\x63omparison_direction\x18? \x01(\t\"\xa3\x01\n\x0b\x43omputation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x0cinstructions\x18\x02 \x03(\x0b\x32\x1a.mixedprec.hlo.Instruction\x12\n\n\x02id\x18\x05 \x01(\x03\x12\x0f\n\x07root_id\x18\x06 \x01(\x03\x12\x1d\n\x15is_fusion_computation\x18\x07 \x01(\x08\x12\x18\n\x10\x65xecution_thread\x18\x08 \x01(\t\"f\n\x06Module\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x0c\x63omputations\x18\x03 \x03(\x0b\x32\x1a.mixedprec.hlo.Computation\x12\x1c\n\x14\x65ntry_computation_id\x18\x06 \x01(\x03\"\x1a\n\nModuleName\x12\x0c\n\x04name\x18\x01 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,21 +22,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mixedprec.config.hlo_pb2', 
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_LAYOUT']._serialized_start=45
-  _globals['_LAYOUT']._serialized_end=83
-  _globals['_SHAPE']._serialized_start=86
-  _globals['_SHAPE']._serialized_end=218
-  _globals['_METADATA']._serialized_start=220
-  _globals['_METADATA']._serialized_end=247
-  _globals['_WINDOW']._serialized_start=249
-  _globals['_WINDOW']._serialized_end=339
-  _globals['_WINDOW_DIMENSION']._serialized_start=312
-  _globals['_WINDOW_DIMENSION']._serialized_end=339
-  _globals['_INSTRUCTION']._serialized_start=342
-  _globals['_INSTRUCTION']._serialized_end=746
-  _globals['_COMPUTATION']._serialized_start=749
-  _globals['_COMPUTATION']._serialized_end=912
-  _globals['_MODULE']._serialized_start=914
-  _globals['_MODULE']._serialized_end=1016
-  _globals['_MODULENAME']._serialized_start=1018
-  _globals['_MODULENAME']._serialized_end=1044
+  _globals['_LAYOUT']._serialized_end=122
+  _globals['_SHAPE']._serialized_start=125
+  _globals['_SHAPE']._serialized_end=287
+  _globals['_METADATA']._serialized_start=289
+  _globals['_METADATA']._serialized_end=316
+  _globals['_LITERAL']._serialized_start=318
+  _globals['_LITERAL']._serialized_end=341
+  _globals['_WINDOW']._serialized_start=343
+  _globals['_WINDOW']._serialized_end=433
+  _globals['_WINDOW_DIMENSION']._serialized_start=406
+  _globals['_WINDOW_DIMENSION']._serialized_end=433
+  _globals['_INSTRUCTION']._serialized_start=436
+  _globals['_INSTRUCTION']._serialized_end=881
+  _globals['_COMPUTATION']._serialized_start=884
+  _globals['_COMPUTATION']._serialized_end=1047
+  _globals['_MODULE']._serialized_start=1049
+  _globals['_MODULE']._serialized_end=1151
+  _globals['_MODULENAME']._serialized_start=1153
+  _globals['_MODULENAME']._serialized_end=1179
 # @@protoc_insertion_point(module_scope)

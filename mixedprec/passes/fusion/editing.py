@@ -6,6 +6,7 @@ added must be ready to emit, and must not write before the kernel that it serves
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,17 @@ from mixedprec.config import Rule
 from mixedprec.config.hlo_pb2 import Computation, Instruction, Module, Shape
 from mixedprec.passes.fusion.placing import Placer
 from mixedprec.passes.fusion.selection import Choice
-from mixedprec.passes.fusion.shapes import F16, F32, F64, PART_TYPES, PRED, TUPLE, Path, retyped
+from mixedprec.passes.fusion.shapes import (
+    F16,
+    F32,
+    F64,
+    PART_TYPES,
+    PRED,
+    TUPLE,
+    Path,
+    flattened,
+    retyped,
+)
 
 Bits = tuple[int, int]
 
@@ -44,6 +55,15 @@ def insert_roundings(module: Module, rules: Sequence[Rule], choices: Sequence[Ch
         editor.apply()
     # The new fusions call nothing, so they may all stand first.
     module.computations.sort(key=lambda computation: computation.id in old_ids)
+
+
+def _needs_no_rounding(value: Instruction) -> bool:
+    """Whether a value is empty, which XLA cannot loop over, or a reduction's 0 or infinity."""
+    if value.opcode == "constant" and value.shape.element_type == F32:
+        numbers = value.literal.f32s
+        if len(numbers) == 1 and abs(numbers[0]) in (0, math.inf):
+            return True
+    return 0 in value.shape.dimensions
 
 
 class _Editor:
@@ -106,7 +126,7 @@ class _Editor:
     def round(
         self, value: Instruction, paths: Sequence[Path], bits: Sequence[Bits], waits: Sequence[int]
     ) -> Instruction:
-        if not paths or 0 in value.shape.dimensions:  # XLA cannot emit a loop over nothing.
+        if not paths or _needs_no_rounding(value):
             return value
         if value.shape.element_type == TUPLE:
             elements = []
@@ -119,11 +139,15 @@ class _Editor:
             for each in bits:
                 value = self.round_array(value, each)
             return value
-        for each in bits:
-            value = self.add_kernel(value, each, waits)
-        return value
+        # XLA compiles like kernels once, and as vectors more of them are alike.
+        if flat := flattened(value.shape):
+            vector = self.add_kernel(self.add("bitcast", flat, value), bits, waits)
+            return self.add("bitcast", value.shape, vector)
+        return self.add_kernel(value, bits, waits)
 
-    def add_kernel(self, value: Instruction, bits: Bits, waits: Sequence[int]) -> Instruction:
+    def add_kernel(
+        self, value: Instruction, bits: Sequence[Bits], waits: Sequence[int]
+    ) -> Instruction:
         key = next(self.fresh_ids)
         fused = self.module.computations.add(
             name=f"rounding_computation.{key}",
@@ -132,7 +156,7 @@ class _Editor:
             execution_thread=self.computation.execution_thread,
         )
         inner = _Editor(self.module, fused, self.fresh_ids)
-        fused.root_id = inner.round_array(inner.add("parameter", value.shape), bits).id
+        fused.root_id = inner.round(inner.add("parameter", value.shape), [()], bits, ()).id
         return self.add(
             "fusion",
             value.shape,

@@ -60,7 +60,7 @@ class Origins:
         if ROUNDING_TAG in op_name:
             return OURS
         # Inlining adds the callers' tags, and a caller's number is the lower.
-        return max(map(int, OP_TAG.findall(op_name)), default=None)
+        return max(map(int, OP_TAG.findall(op_name)), default=None) if op_name else None
 
     @staticmethod
     def _fits(instruction: Instruction, op: Op) -> bool:

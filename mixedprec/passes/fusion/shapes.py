@@ -1,5 +1,6 @@
 """XLA's element types and shapes."""
 
+import math
 from collections.abc import Iterator
 
 from mixedprec.config.hlo_pb2 import Shape
@@ -36,6 +37,18 @@ def float_arrays(shape: Shape, path: Path = ()) -> Iterator[tuple[Path, Shape]]:
         yield path, shape
     for index, element in enumerate(shape.tuple_shapes):
         yield from float_arrays(element, (*path, index))
+
+
+def flattened(shape: Shape) -> Shape | None:
+    """A vector over the same memory as an array of several axes, if its elements lie densely."""
+    if len(shape.dimensions) < 2 or shape.layout.tiles or any(shape.is_dynamic_dimension):
+        return None
+    result = Shape()
+    result.CopyFrom(shape)
+    result.dimensions[:] = [math.prod(shape.dimensions)]
+    result.is_dynamic_dimension[:] = [False]
+    result.layout.minor_to_major[:] = [0]
+    return result
 
 
 def retyped(shape: Shape, element_type: int) -> Shape:
