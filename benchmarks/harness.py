@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
-from rich.console import Console
-from rich.table import Table
+from tabulate import tabulate
 
 import mixedprec as mp
 
@@ -53,11 +52,12 @@ def duration(seconds: float) -> str:
 
 
 def show(rows: Iterable[Row]) -> None:
-    table = Table("case", "peer", "ours", "theirs", "ours/theirs", "target", box=None)
-    for row in rows:
-        times = duration(row.ours), duration(row.theirs), f"{row.ours / row.theirs:.3f}"
-        table.add_row(row.case, row.peer, *times, row.target)
-    Console(width=160, markup=False, highlight=False).print(table)
+    cells = [
+        (case, peer, duration(ours), duration(theirs), f"{ours / theirs:.3f}", target)
+        for case, peer, ours, theirs, target in rows
+    ]
+    headers = "case", "peer", "ours", "theirs", "ours/theirs", "target"
+    print(tabulate(cells, headers, disable_numparse=True))
 
 
 def parse_options(description: str | None) -> mp.CachingCompilerOptions:

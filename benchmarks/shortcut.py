@@ -85,7 +85,10 @@ def in_torch(workload):
             self.norm = nn.LayerNorm(64, elementwise_affine=False)
 
         def forward(self, x):
-            heads = (t.unflatten(-1, (4, 16)).transpose(1, 2) for t in self.qkv(self.norm(x)).chunk(3, -1))
+            heads = (
+                t.unflatten(-1, (4, 16)).transpose(1, 2)
+                for t in self.qkv(self.norm(x)).chunk(3, -1)
+            )
             mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
             x = x + self.out(mixed.transpose(1, 2).flatten(2))
             return x + self.down(nn.functional.gelu(self.up(self.norm(x)), approximate="tanh"))
@@ -153,7 +156,9 @@ def rows(options: mp.CachingCompilerOptions) -> Iterator[Row]:
         for contender in contenders:
             latencies, peak = in_new_process(measure, workload, contender, config)
             totals[contender] = sum(latencies)
-            spread = ", ".join(f"p{p} {duration(np.percentile(latencies, p))}" for p in (50, 90, 99))
+            spread = ", ".join(
+                f"p{p} {duration(np.percentile(latencies, p))}" for p in (50, 90, 99)
+            )
             print(f"{case}, {contender}: {spread}, peak {peak:.0f} MB", flush=True)
         for peer in contenders[1:]:
             yield Row(case, peer, totals["mp.jit"], totals[peer], target * (peer == "jax.jit"))

@@ -92,7 +92,7 @@ class Dispatcher:
     def _compile_and_run(self, call: Call, convention: Convention, pad: bool) -> Any:
         store = self.store
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return thaw(self.pipeline.function(convention.static)(*call.args, **call.kwargs))
+            return thaw(self.pipeline.function(convention)(*call.args, **call.kwargs))
         runs_now = compat.is_eager()
         executable = self.pipeline.executable(convention)
         with store.timing():

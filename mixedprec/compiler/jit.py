@@ -1,9 +1,7 @@
 """`jit`: the caching compiler."""
 
 import functools
-import inspect
 import operator
-import types
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
@@ -12,11 +10,12 @@ import jax
 from mixedprec.compiler.cache import CacheInfo
 from mixedprec.compiler.dispatch import Dispatcher
 from mixedprec.compiler.executable import WrongSignatureError, guess
-from mixedprec.compiler.pipeline import Pipeline, checked_convention
+from mixedprec.compiler.pipeline import Pipeline, after_self, checked_convention
 from mixedprec.compiler.post_fusion import outermost_only, post_fusion_pipeline
 from mixedprec.compiler.signature import read_call
 from mixedprec.config import Config, ConfigSource, load_config, parse_rules
-from mixedprec.ir.jitted import is_jitted
+from mixedprec.ir.jitted import split_method
+from mixedprec.ir.models.layers import split_model
 from mixedprec.passes.reduce_precision import is_post_fusion, is_stochastic
 from mixedprec.passes.wrapping import named_like
 from mixedprec.runtime import ComputePrecision, Policy, Settings
@@ -101,13 +100,17 @@ def jit(
     """
     loaded = Config() if config is None else load_config(config)
     again = functools.partial(
-        jit, config=None if config is None else loaded, policy=policy, cache_capacity=cache_capacity
+        jit,
+        config=None if config is None else loaded,
+        policy=policy,
+        cache_capacity=cache_capacity,
+        use_shortcut=use_shortcut,
     )
-    again = functools.partial(again, use_shortcut=use_shortcut, **jax_jit_options)
     if fun is None:
-        return again
-    if inspect.ismethod(fun) and is_jitted(fun.__func__) and not jax_jit_options:
-        return types.MethodType(again(fun.__func__), fun.__self__)
+        return functools.partial(again, **jax_jit_options)
+    if bound := split_model(fun) or split_method(fun):
+        # As an argument, a model's weights are not baked in, and its state comes back.
+        return _bound_to(bound[1], again(bound[0], **after_self(jax_jit_options)), like=fun)
 
     options = loaded.caching_compiler_options
     capacity = options.cache_capacity if cache_capacity is None else operator.index(cache_capacity)
@@ -122,6 +125,17 @@ def jit(
         pipeline = post_fusion_pipeline(fun, rules, settings, given)
         return outermost_only(_compiled(pipeline, capacity, use_shortcut=False))
     return _compiled(Pipeline(fun, rules, settings, given), capacity, shortcut)
+
+
+def _bound_to(owner: Any, jitted: Any, like: Callable[..., Any]) -> Callable[..., Any]:
+    call = named_like(like, functools.partial(jitted, owner))
+    vars(call).update(
+        cache_info=jitted.cache_info,
+        cache_clear=jitted.cache_clear,
+        lower=functools.partial(jitted.lower, owner),
+        rounding_key_users=jitted.rounding_key_users,
+    )
+    return call
 
 
 def _compiled(pipeline: Pipeline, capacity: int, use_shortcut: bool) -> Jitted[..., Any]:

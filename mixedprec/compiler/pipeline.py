@@ -10,11 +10,14 @@ from mixedprec.compiler.executable import Executable
 from mixedprec.compiler.signature import freeze, thaw
 from mixedprec.config import Rule
 from mixedprec.ir.jitted import inherited_options, is_jitted
+from mixedprec.ir.models.state import Unpacked
 from mixedprec.ir.tracing import StaticArguments, replaced
 from mixedprec.passes.autocast import Request
 from mixedprec.passes.reduce_precision import is_stochastic, rounding_rewrite
 from mixedprec.passes.wrapping import named_like, own_keywords, rewritten
 from mixedprec.runtime import Settings, configuration
+
+_DONATION = ("donate_argnums", "donate_argnames")
 
 
 class Convention(NamedTuple):
@@ -50,8 +53,8 @@ class Pipeline:
             options = {**found, **given}
             options.update(static_argnums=tuple(static.positions))
             options.update(static_argnames=tuple(static.names))
-            if "donate_argnums" in given or "donate_argnames" in given:
-                options.update({n: given.get(n) for n in ("donate_argnums", "donate_argnames")})
+            if not given.keys().isdisjoint(_DONATION):
+                options.update({name: given.get(name) for name in _DONATION})
             self._inherited[form] = Convention(static, options)
         return self._inherited[form]
 
@@ -64,21 +67,44 @@ class Pipeline:
             fun = rewritten(fun, rounding_rewrite(self.rules), static, is_stochastic(self.rules))
         return fun
 
-    def function(self, static: StaticArguments) -> Callable[..., Any]:
+    def function(self, convention: Convention) -> Callable[..., Any]:
         """The transformed function as `jax.jit` calls it, with frozen leaves in and out."""
+        static, options = convention
+        # A donated variable loses its buffer even if it is not changed, so all must come back.
+        donates = any(options.get(name) not in (None, ()) for name in _DONATION)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             untraced, dynamic = static.split(args, kwargs)
-            args, kwargs = replaced(thaw(dynamic), untraced)
-            fun = self.transformed(static)
-            return freeze(fun(*args, **own_keywords(fun, kwargs)))
+
+            def call(tree: Any) -> Any:
+                args, kwargs = replaced(tree, untraced)
+                fun = self.transformed(static)
+                return fun(*args, **own_keywords(fun, kwargs))
+
+            return freeze(Unpacked(thaw(dynamic)).call(call, everything=donates))
 
         return named_like(self.fun, run)
 
     def executable(self, convention: Convention) -> Executable:
         """A new cache entry, not yet traced."""
-        static, options = convention
-        return Executable(self.function(static), options, self.settings.backend)
+        return Executable(self.function(convention), convention.options, self.settings.backend)
+
+
+def after_self(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`jax.jit` options for the same arguments, once another is put in front of them."""
+    shifted = dict(options)
+    for name in ("static_argnums", "donate_argnums"):
+        if (given := options.get(name)) is not None:
+            positions = [given] if isinstance(given, int) else given
+            shifted[name] = tuple(position + (position >= 0) for position in positions)
+    if (shardings := options.get("in_shardings")) is not None:
+        if not isinstance(shardings, tuple | list):
+            raise ValueError(
+                "For a model or a jitted method, give in_shardings as a tuple with one entry for "
+                "each argument, as a single sharding would also apply to its weights."
+            )
+        shifted["in_shardings"] = (None, *shardings)
+    return shifted
 
 
 def checked_convention(fun: Callable[..., Any], options: Mapping[str, Any]) -> Convention:

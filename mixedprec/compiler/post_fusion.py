@@ -31,7 +31,7 @@ class PostFusionPipeline(Pipeline):
 
     def executable(self, convention: Convention, capture: bool = False) -> "PostFusionExecutable":
         plan = Plan(self.all_rules, capture)
-        fun = _marked(self.function(convention.static), convention, plan)
+        fun = _marked(self.function(convention), convention, plan)
         return PostFusionExecutable(fun, convention.options, self.settings.backend, plan)
 
 

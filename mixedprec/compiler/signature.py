@@ -39,7 +39,9 @@ def freeze(tree: Any) -> Any:
     flags = traced_flags(tree, lambda leaf: is_array(leaf) or isinstance(leaf, _SCALARS))
     if all(flags):
         return tree
-    return structure.unflatten(x if flag else Frozen(type(x), x) for x, flag in zip(leaves, flags, strict=True))
+    return structure.unflatten(
+        x if flag else Frozen(type(x), x) for x, flag in zip(leaves, flags, strict=True)
+    )
 
 
 def thaw(tree: Any) -> Any:

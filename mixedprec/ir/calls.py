@@ -43,7 +43,9 @@ def stage(
     leaves, tree = jax.tree.flatten((interpreter.context, args))
     pass_key = interpreter.cache_key(op)
     cache = {} if pass_key is None else _staged.setdefault(op.bodies[0].closed, {})
-    bodies = tuple((weakref.ref(body.closed), body.constant_args, body.weights) for body in op.bodies)
+    bodies = tuple(
+        (weakref.ref(body.closed), body.constant_args, body.weights) for body in op.bodies
+    )
     avals = tuple(map(jax.typeof, leaves))
     key = (pass_key, op.primitive, op.scope, bodies, params, tree, avals)
     staged = cache.get(key)

@@ -40,7 +40,9 @@ def _read_transformed(op: Op, fun: Callable[..., Any], args: list[Value]) -> tup
     flags = [i in constant for i in range(len(args))]
     by_operand = dict(zip(body.operands, body.weights, strict=False))
     weights = [by_operand.get(i) for i in range(len(args))]
-    return read_jaxpr(closed, op.scope, flags, share=False, weights=weights), jax.tree.structure(shapes)
+    return read_jaxpr(closed, op.scope, flags, share=False, weights=weights), jax.tree.structure(
+        shapes
+    )
 
 
 def ancestors(body: Body, atoms: Sequence[Any]) -> list[Op]:

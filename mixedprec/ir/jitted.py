@@ -1,6 +1,7 @@
 """What an existing `jax.jit` treats as static or donated, which an outer jit must repeat."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +14,13 @@ _JITTED = type(jax.jit(lambda: None))
 
 def is_jitted(fun: object) -> bool:
     return isinstance(fun, _JITTED)
+
+
+def split_method(fun: Any) -> tuple[Callable[..., Any], Any] | None:
+    """If `fun` is a jitted method: the jitted function, and the object that it is bound to."""
+    if inspect.ismethod(fun) and is_jitted(fun.__func__):
+        return fun.__func__, fun.__self__
+    return None
 
 
 class _Probe:

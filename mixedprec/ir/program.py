@@ -185,7 +185,9 @@ class _Reader:
         self.bodies[key] = body
         return body
 
-    def read_op(self, eqn: Equation, scope: Scope, constants: tuple[int, ...], tracker: WeightTracker) -> Op:
+    def read_op(
+        self, eqn: Equation, scope: Scope, constants: tuple[int, ...], tracker: WeightTracker
+    ) -> Op:
         primitive = eqn.primitive.name
         op = Op(eqn, primitive, scope, _opcodes(primitive), constants=constants)
         if primitive in _ENTRIES:
@@ -196,7 +198,13 @@ class _Reader:
             passed = {i for e in entries for i in e.operands if i not in op.carried} & {*constants}
             weights = [None if i in op.carried else tracker.of(a) for i, a in enumerate(eqn.invars)]
             op.bodies = tuple(
-                self.read(jaxpr, scope, tuple(operands), tuple(i in passed for i in operands), [weights[i] for i in operands])
+                self.read(
+                    jaxpr,
+                    scope,
+                    tuple(operands),
+                    tuple(i in passed for i in operands),
+                    [weights[i] for i in operands],
+                )
                 for jaxpr, operands, _ in entries
             )
             op.has_batching_rule = primitive == "custom_vmap_call" or any(

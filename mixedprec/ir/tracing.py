@@ -110,7 +110,7 @@ def is_traced(leaf: object) -> bool:
 
 
 def traced_flags(tree: Any, take: Callable[[Any], bool]) -> list[bool]:
-    """`take` of each leaf. In an Equinox module only arrays are traced, as in its own transforms."""
+    """`take` of each leaf. In an Equinox module only arrays are traced, as Equinox does it."""
     module = getattr(sys.modules.get("equinox"), "Module", None)
     if module is None:
         return list(map(take, jax.tree.leaves(tree)))

@@ -1,14 +1,13 @@
 """Turns a rewrite of one call into a function transform that can stand in for the original."""
 
 import functools
-import inspect
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import jax
 
-from mixedprec.ir.jitted import inherited_options, is_jitted
+from mixedprec.ir.jitted import inherited_options, is_jitted, split_method
 from mixedprec.ir.tracing import StaticArguments, parameters_of
 
 ROUNDING_KEY = "rounding_key"
@@ -69,9 +68,9 @@ def transform(
     fun: Callable[..., Any], rewrite: Rewrite, static: StaticArguments, uses_key: bool = False
 ) -> Callable[..., Any]:
     """`fun` rewritten: compiled once if it was jitted, and otherwise as eager as it was."""
-    if inspect.ismethod(fun) and is_jitted(fun.__func__):
-        method = transform(fun.__func__, rewrite, static.after_self(), uses_key)
-        return types.MethodType(method, fun.__self__)
+    if bound := split_method(fun):
+        method = transform(bound[0], rewrite, static.after_self(), uses_key)
+        return types.MethodType(method, bound[1])
     if not is_jitted(fun):
         return rewritten(fun, rewrite, static, uses_key)
 

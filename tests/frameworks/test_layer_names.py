@@ -55,7 +55,11 @@ def equinox_loss(model, x):
 def test_equinox_paths():
     model = equinox_model()
     first, second = (f"layers/{i}/attn/eqx.nn.Linear" for i in (0, 1))
-    assert names(model, X[0]) == names(equinox_loss, model, X) == [(first, "forward"), (second, "forward")]
+    assert (
+        names(model, X[0])
+        == names(equinox_loss, model, X)
+        == [(first, "forward"), (second, "forward")]
+    )
     assert names(model.first_projection, X[0]) == [(first, "forward")]
     assert set(names(eqx.filter_grad(equinox_loss), model, X)) == {
         (name, phase) for name in (first, second) for phase in ("forward", "backward")
@@ -142,7 +146,9 @@ def test_linen_paths():
 
     model = Model()
     gradient = jax.grad(lambda params, model, x: model.apply(params, x).sum())
-    found = names(gradient, model.init(KEY, X), model, X, config=rule(opcodes="dot", names="encoder/attn"))
+    found = names(
+        gradient, model.init(KEY, X), model, X, config=rule(opcodes="dot", names="encoder/attn")
+    )
     assert set(found) == {("Model/encoder/attn", "forward"), ("Model/encoder/attn", "backward")}
 
 

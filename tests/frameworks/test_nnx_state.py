@@ -36,7 +36,10 @@ class Model(nnx.Module):
 
 def arrays(*objects):
     leaves = jax.tree.leaves(nnx.state(objects))
-    return [jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in leaves]
+    return [
+        jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        for x in leaves
+    ]
 
 
 def step(model, optimizer, x):

@@ -34,7 +34,9 @@ def resnet_step():
 
     def step(variables, state, images, labels):
         def loss(params):
-            logits, new = model.apply({**variables, "params": params}, images, mutable="batch_stats")
+            logits, new = model.apply(
+                {**variables, "params": params}, images, mutable="batch_stats"
+            )
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), new
 
         (value, new), grads = jax.value_and_grad(loss, has_aux=True)(variables["params"])
@@ -90,7 +92,9 @@ def conjugate_gradients():
 
 
 def sampling_with_a_cache():
-    params = {name: normal(16, 16, seed=i) / 4 for i, name in enumerate(["embed", "k", "v", "head"])}
+    params = {
+        name: normal(16, 16, seed=i) / 4 for i, name in enumerate(["embed", "k", "v", "head"])
+    }
 
     def sample(params, first):
         def step(state, position):
@@ -98,7 +102,9 @@ def sampling_with_a_cache():
             x = params["embed"][token]
             keys = lax.dynamic_update_index_in_dim(keys, x @ params["k"], position, 1)
             values = values.at[:, position].set(x @ params["v"])
-            scores = jnp.where(jnp.arange(4) <= position, jnp.einsum("bd,btd->bt", x, keys), -jnp.inf)
+            scores = jnp.where(
+                jnp.arange(4) <= position, jnp.einsum("bd,btd->bt", x, keys), -jnp.inf
+            )
             logits = jnp.einsum("bt,btd->bd", jax.nn.softmax(scores), values) @ params["head"]
             # The noise outweighs the logits, so that rounding them changes no token.
             token = jax.random.categorical(jax.random.fold_in(KEY, position), logits / 1e3)
@@ -110,7 +116,13 @@ def sampling_with_a_cache():
     return sample, lambda n: (params, np.arange(n, dtype=np.int32))
 
 
-PROGRAMS = [resnet_step, equinox_transformer, diffrax_gradient, conjugate_gradients, sampling_with_a_cache]
+PROGRAMS = [
+    resnet_step,
+    equinox_transformer,
+    diffrax_gradient,
+    conjugate_gradients,
+    sampling_with_a_cache,
+]
 
 
 @pytest.fixture(scope="module", params=PROGRAMS, ids=lambda program: program.__name__)

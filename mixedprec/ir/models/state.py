@@ -80,7 +80,8 @@ class Unpacked:
         changes = {
             path: variable
             for path, variable in new.items()
-            if everything or list(map(id, jax.tree.leaves(variable))) != list(map(id, old_leaves.get(path, ())))
+            if everything
+            or list(map(id, jax.tree.leaves(variable))) != list(map(id, old_leaves.get(path, ())))
         }
         return _Updated(result, _nnx().from_flat_state(changes))
 
