@@ -171,3 +171,24 @@ def test_other_types_are_left_alone(dtype, other):
         fun = lambda x: abs(x @ x).astype(other) @ x  # noqa: E731
         assert operand_types(mp.autocast(fun, dtype=dtype), x) == [(other, other)] * 2
         assert_same(run(fun, dtype, x), jax.jit(fun)(x))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "fp8"])
+def test_a_masked_cross_entropy_written_as_an_inner_product(dtype):
+    def loss(x):
+        logits = jnp.where(jnp.arange(4) < 3, x @ EYE, np.finfo(np.float32).min)
+        return -jnp.einsum("bv,bv->", jax.nn.one_hot(jnp.arange(3), 4), jax.nn.log_softmax(logits))
+
+    x = np.ones((3, 4), "f")
+    step = jax.value_and_grad
+    for fun in step(mp.autocast(loss, dtype=dtype)), mp.autocast(step(loss), dtype=dtype):
+        value, gradient = fun(x)
+        np.testing.assert_allclose(value, 3 * np.log(3), rtol=1e-6)
+        assert operand_types(fun, x).count(WIDE) == 2
+        assert (np.sign(gradient[:, :3]) == 1 - 2 * np.eye(3)).all()
+
+
+def test_a_sum_of_squares_written_as_an_inner_product(dtype):
+    x = np.full((2, 4), 2049, "f")
+    squares = run(lambda x: jnp.einsum("bd,bd->b", x, x), dtype, x)
+    np.testing.assert_array_equal(squares, [4 * 2049**2] * 2)

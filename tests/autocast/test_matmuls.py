@@ -138,3 +138,35 @@ def test_fp8_quantises_a_bfloat16_model():
     fun = mp.autocast(jnp.matmul, dtype="fp8")
     assert operand_types(fun, x, w) == [("float8_e4m3fn",) * 2]
     assert error(fun(x, w), jnp.matmul(x, w)) < TOLERANCE["fp8"]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("byte", ["uint8", "int8", "bool"])
+def test_a_matmul_of_bytes_by_floats_is_narrow(byte, order):
+    x = (abs(X) * 20).astype(np.int32).astype(byte)
+    fun = ORDERS[order](lambda w, s: ((x @ w) * s).sum(), dtype="bf16")
+    assert set(operand_types(fun, W, 1.0)) == {("bfloat16",) * 2}
+    np.testing.assert_allclose(fun(W, 1.0)[1], (x @ cast(W).astype("d")).sum(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "x_spec", "w_spec", "out_spec"),
+    [
+        ("int8", jax.P("d", "m"), jax.P("m"), jax.P(None, "m")),
+        ("bf16", jax.P("d"), jax.P(reduced={"d"}), None),
+        ("fp16", jax.P("d"), jax.P(reduced={"d"}), None),
+        ("bf16", jax.P(None, "m"), jax.P("m"), jax.P(unreduced={"m"})),
+        ("fp8", jax.P(None, "m"), jax.P("m"), jax.P(unreduced={"m"})),
+    ],
+)
+def test_explicit_shardings(dtype, x_spec, w_spec, out_spec):
+    def sharded(x, w):
+        product = jnp.dot(jax.reshard(x, x_spec), jax.reshard(w, w_spec), out_sharding=out_spec)
+        return jnp.sum(jax.reshard(product, jax.P()) ** 2)
+
+    expected = 2 * X @ W @ W.T, 2 * X.T @ X @ W
+    with jax.set_mesh(jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Explicit,) * 2)):
+        for order in ORDERS.values():
+            fun = jax.jit(order(sharded, dtype=dtype))
+            assert not any("float32" in types for types in operand_types(fun, X, W))
+            assert error(fun(X, W), expected) < TOLERANCE["int8" if dtype == "int8" else "bf16"]

@@ -251,3 +251,39 @@ def test_explain_reads_the_config_and_the_configuration():
     assert first(mp.Config(inference_type="INT8")).dtype == "int8"
     mp.configuration.set(training_type="bf16")
     assert first().dtype == first("fp16").dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_a_checkpoint_policy_still_saves_dots(dtype):
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
+    def loss(x, w):
+        return layer(layer(x, w), w).sum()
+
+    # Two forward, and two for each of those backward. None is run again.
+    assert len(operand_types(jax.grad(mp.autocast(loss, dtype=dtype), (0, 1)), X, W)) == 6
+
+
+@jax.custom_vjp
+def first_rows(x, w):
+    return w[:4]
+
+
+first_rows.defvjp(lambda x, w: (w[:4], None), lambda _, g: (None, jnp.eye(8, 4) @ g))
+
+
+@jax.custom_jvp
+def squashed(x, w):
+    return jnp.tanh(x @ w)
+
+
+squashed.defjvp(
+    lambda p, t: (squashed(*p), (t[0] @ p[1] + p[0] @ t[1]) / jnp.cosh(p[0] @ p[1]) ** 2)
+)
+
+
+@pytest.mark.parametrize("custom", [first_rows, squashed])
+def test_matmuls_that_only_a_custom_rule_holds_are_narrow(custom):
+    loss = lambda w: (custom(X, w) ** 2).sum()  # noqa: E731
+    fun = jax.grad(mp.autocast(loss, dtype="bf16"))
+    assert set(operand_types(fun, W)) == {BF16}
+    assert error(fun(W), jax.grad(loss)(W)) < 1e-2

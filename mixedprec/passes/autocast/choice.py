@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -41,6 +41,8 @@ def choose(op: Op, origins: Sequence[Origin], plan: Plan) -> Choice:
         type, reason = plan.small_matmul_type, f"small {reason}"
     if type.bytes == 1 and (obstacle := _needs_16_bits(op, type)):
         type, reason = Type.BF16, obstacle
+    if type is not Type.BF16 and _has_partial_sums(op):
+        type, reason = Type.BF16, "reduced or unreduced sharding takes no scale"
     if all(atom.aval.dtype.itemsize <= type.bytes for atom in op.eqn.invars[:2]):
         return Choice("already narrow")
     derivative_type = type if type is Type.FP16 or (type is Type.FP8 and is_dot) else Type.BF16
@@ -51,9 +53,12 @@ def choose(op: Op, origins: Sequence[Origin], plan: Plan) -> Choice:
 
 
 def _exemption(op: Op, origins: Sequence[Origin]) -> str | None:
-    for atom in (*op.eqn.invars[:2], *op.eqn.outvars):
-        if atom.aval.dtype not in _CASTABLE:
-            return f"{atom.aval.dtype.name} is left alone"
+    operands = [atom.aval.dtype for atom in op.eqn.invars[:2]]
+    # Pixels, masks and quantised weights count as the floats that they are multiplied with.
+    operands = [dtype for dtype in operands if not _is_byte(dtype)] or operands
+    for dtype in (*operands, op.eqn.outvars[0].aval.dtype):
+        if dtype not in _CASTABLE:
+            return f"{dtype.name} is left alone"
     precision = op.eqn.params["precision"]
     for asked in precision if isinstance(precision, tuple) else (precision,):
         if asked not in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT):
@@ -62,9 +67,33 @@ def _exemption(op: Op, origins: Sequence[Origin]) -> str | None:
         return "position arithmetic"
     if op.primitive == "dot_general" and not op.scope.backward and _terms(op) == 1:
         return "outer product"  # Sums nothing, so gains nothing; rotary angles are made so.
+    if op.primitive == "dot_general" and _is_reduction(op, origins):
+        return "inner product"
     if _is_in_linalg(op):
         return "linear algebra"
     return None
+
+
+def _is_byte(dtype: Any) -> bool:
+    return bool(dtype.itemsize == 1 and not jnp.issubdtype(dtype, jnp.floating))
+
+
+def _is_reduction(dot: Op, origins: Sequence[Origin]) -> bool:
+    """Whether a dot is a loss or a norm that is written as one, or the derivative of that.
+
+    It is no work for a matrix unit, and log-probabilities may hold a mask's large constant.
+    """
+    summed, batch = dot.eqn.params["dimension_numbers"]
+    left, right = dot.eqn.invars
+    is_vector = [atom.aval.ndim == len(summed[0]) + len(batch[0]) for atom in (left, right)]
+    if dot.scope.backward:
+        return not summed[0] and any(is_vector) and Origin.DATA not in origins
+    return all(is_vector) and (left is right or max(origins) >= Origin.ACTIVATION)
+
+
+def _has_partial_sums(op: Op) -> bool:
+    specs = [atom.aval.sharding.spec for atom in (*op.eqn.invars, *op.eqn.outvars)]
+    return any(spec.reduced or spec.unreduced for spec in specs)
 
 
 def _is_in_linalg(op: Op) -> bool:

@@ -194,7 +194,8 @@ class Flow:
         if passes:
             decision.needs = tuple(needs)
         layouts = [self.layout(body, decision.boundary) for body in op.bodies]
-        decision.enters = any(layout.changes for layout in layouts)
+        # A backward rule can't be seen yet, and may hold matmuls though its function has none.
+        decision.enters = op.primitive == "custom_vjp_call" or any(one.changes for one in layouts)
         return layouts[0].needs if passes else [Need.EXACT] * len(op.eqn.invars)
 
     def is_activation(self, op: Op, operands: Sequence[Origin]) -> bool:

@@ -18,6 +18,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from mixedprec.ir.compat import Value
+from mixedprec.ir.custom_rules import ancestors
 from mixedprec.ir.interpreter import Interpreter
 from mixedprec.ir.operands import contracted_axes
 from mixedprec.ir.program import Op, read_jaxpr
@@ -95,6 +96,7 @@ def _evaluate(*args: Value, product: Product) -> Value:
     dtypes = operand_dtypes(product.type, product.gradient)
     operands, scales = zip(*map(per_tensor, args[:2], dtypes), strict=True)
     body = read_jaxpr(product.trace([jax.typeof(arg) for arg in args]))
+    body = dataclasses.replace(body, ops=ancestors(body, body.jaxpr.outvars))
     (result,) = _Accumulating().run(body, [*operands, *args[2:]])
     for scale in scales:
         result = result if scale is None else result * scale
@@ -106,10 +108,15 @@ def _evaluate_int8(op: Op, *args: Value, product: Product) -> Value:
     operands, scales = zip(*map(per_channel, args, summed), strict=True)
     (total,) = op.bind(operands, preferred_element_type=jnp.dtype(jnp.int32))
     result = cast(total, jnp.float32)
+    sharding = jax.typeof(result).sharding  # The op's `out_sharding` may not be its operands'.
     for scale, axes in zip(scales, _result_axes(op, summed), strict=True):
         order = sorted(range(len(axes)), key=axes.__getitem__)
-        others = [axis for axis in range(result.ndim) if axis not in axes]
-        result *= lax.expand_dims(lax.transpose(scale, order), others)
+        result *= lax.broadcast_in_dim(
+            lax.transpose(scale, order),
+            result.shape,
+            sorted(axes),
+            out_sharding=sharding if sharding.mesh.explicit_axes else None,
+        )
     return cast(result, product.result)
 
 
@@ -141,12 +148,20 @@ def _tangent(product: Product, args: Sequence[Value], dots: Sequence[Value | Non
 
 def _differentiable(product: Product, evaluate: Callable[..., Value] = _evaluate) -> Any:
     call = jax.custom_jvp(lambda *args: evaluate(*args, product=product))
+    # Gives a result the product's derivative, for when the rule below is differentiated in turn.
+    attach = jax.custom_jvp(lambda result, *args: result)
+
+    def attached_jvp(args: Any, dots: Any) -> tuple[Value, Value]:
+        dots = [None if type(dot) is SymbolicZero else dot for dot in dots[1:]]
+        return attach(*args), _tangent(product, args[1:], dots)
 
     def jvp(args: Any, dots: Any) -> tuple[Value, Value]:
-        dots = [None if type(dot) is SymbolicZero else dot for dot in dots]
-        return call(*args), _tangent(product, args, dots)
+        # Outside any custom rule, so that a checkpoint policy that saves dots sees this one.
+        result = evaluate(*lax.stop_gradient(args), product=product)
+        return attached_jvp((result, *args), (None, *dots))
 
     call.defjvp(jvp, symbolic_zeros=True)
+    attach.defjvp(attached_jvp, symbolic_zeros=True)
     return call
 
 
@@ -174,12 +189,15 @@ def _transpose(cotangent: Value, *args: Value, product: Product) -> list[Value]:
         return results
     position = 0 if ad.is_undefined_primal(args[0]) else 1
     aval = args[position].aval
+    if aval.sharding.spec.unreduced:  # No operand is, so JAX has given the type of its gradient.
+        aval = aval.to_ct_aval()
 
     def transposed(cotangent: Value, *known: Value) -> Value:
         def linear(x: Value) -> Value:
             return product.function(*known[:position], x, *known[position:])
 
-        return jax.linear_transpose(linear, _widened(aval))(cotangent)[0]
+        # Not linear_transpose, which in jax 0.10 refuses the cotangent of an unreduced result.
+        return jax.vjp(linear, ad.zeros_like_aval(_widened(aval)))[1](cotangent)[0]
 
     backward = product.derivative(0, function=transposed, result=aval.dtype)
     known = [*args[:position], *args[position + 1 :]]

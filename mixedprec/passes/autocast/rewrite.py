@@ -47,7 +47,8 @@ class AutocastPass(Interpreter):
         decisions = self.flow.layout(body, self.boundary).decisions
         if self.recomputes and only is None and not compat.is_eager():
             body = with_stretches(body, decisions)
-        return Interpreter.run(dataclasses.replace(self, decisions=decisions), body, args, only)
+        # `only` would spare the matmuls with which a custom rule prepares its derivative.
+        return Interpreter.run(dataclasses.replace(self, decisions=decisions), body, args)
 
     def apply(self, op: Op, args: list[Value]) -> list[Value]:
         if op.primitive in (STRETCH, REPLAY):
@@ -103,6 +104,9 @@ class AutocastPass(Interpreter):
 
         dtype = jnp.bfloat16 if decision.narrow else aval.dtype
         product = Product(function, choice.type, choice.derivative_type, choice.gradient, dtype)
+        for position, atom in enumerate(op.eqn.invars[:2]):
+            if not holds_floats(atom):
+                args[position] = cast(args[position], jnp.float32)
         result = narrow_matmul(op, args, product, self.linear)
         return _convert_like(result, aval) if aval.weak_type and not decision.narrow else result
 
