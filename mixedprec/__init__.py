@@ -1,6 +1,9 @@
 """A precision compiler for JAX: see a function in fewer bits, run it so, and compile it once."""
 
 from mixedprec.analysis.explain import explain
+from mixedprec.analysis.profiling.profile import profile
+from mixedprec.analysis.search.sweep import sweep
+from mixedprec.analysis.search.tune import tune
 from mixedprec.compiler.cache import CacheInfo
 from mixedprec.compiler.jit import jit
 from mixedprec.config import (
@@ -59,11 +62,14 @@ __all__ = [
     "is_gpu",
     "jit",
     "load_config",
+    "profile",
     "reduce_precision",
     "round_to",
     "save_config",
+    "sweep",
     "to_cuda",
     "to_cudnn",
+    "tune",
     "type_bytes",
     "visit_type",
     "visit_type_pair",

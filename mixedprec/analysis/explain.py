@@ -1,7 +1,6 @@
 """`explain`: what a config would do to a function, without running it."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,13 +8,13 @@ import jax
 
 from mixedprec.analysis.autocast_rows import AutocastRow, autocast_rows, autocast_tables
 from mixedprec.analysis.fusion_rows import FusionRow, fused_kernels, fusion_rows, fusion_table
-from mixedprec.analysis.report import Report, Table, short_source
+from mixedprec.analysis.report import Report, Table, definition_of, short_source
 from mixedprec.analysis.subject import subject_statics
 from mixedprec.compiler.pipeline import checked_convention
 from mixedprec.compiler.post_fusion import post_fusion_pipeline
 from mixedprec.config import Config, ConfigSource, Rule, Selector, load_config, parse_rules
 from mixedprec.ir.program import Body, Site, walk
-from mixedprec.ir.tracing import TracedCall, argument_name, trace_call
+from mixedprec.ir.tracing import TracedCall, trace_call
 from mixedprec.passes.autocast import Mode, Request
 from mixedprec.passes.fusion.selection import Choice, choose
 from mixedprec.passes.fusion.shapes import FLOAT_NAMES
@@ -161,7 +160,7 @@ def _post_fusion_rows(
 ) -> Iterator[RoundingRow]:
     rule, kernel, ((name, opcodes, backward), site), on_inputs = choice
     phase = "backward" if backward else "forward"
-    source, format = site.source if site else _definition(fun), str(rules[rule].rounder)
+    source, format = site.source if site else definition_of(fun), str(rules[rule].rounder)
     for path, shape in kernel.inputs if on_inputs else kernel.outputs:
         value = f"{'input' if on_inputs else 'output'} {'.'.join(map(str, path)) or 0}"
         if kernel.contents:
@@ -178,7 +177,7 @@ def _rounding_rows(
     def row(at: Placement, name: str, opcode: str, value: str, site: Site | None) -> RoundingRow:
         aval, rounder = at.atom.aval, selection.rules[at.rule].rounder
         phase = "backward" if site and site.op.scope.backward else "forward"
-        source = site.source if site else _definition(fun)
+        source = site.source if site else definition_of(fun)
         dtype = aval.dtype.name
         return RoundingRow(
             at.rule, name, opcode, value, aval.shape, dtype, str(rounder), phase, source
@@ -188,9 +187,9 @@ def _rounding_rows(
         for at in selection.on_results(body):
             yield row(at, body.scope.name("constant"), "constant", f"result {at.position}", site)
 
-    paths = call.arguments.paths()
+    names = call.argument_names()
     for at in selection.on_parameters(call.body):
-        yield row(at, "parameter", "parameter", argument_name(fun, paths[at.position]), None)
+        yield row(at, "parameter", "parameter", names[at.position], None)
     for site in walk(call.body):
         op = site.op
         for at in selection.on_op(op):
@@ -201,8 +200,3 @@ def _rounding_rows(
         for body in () if op.is_rounding else op.bodies:
             yield from result_rows(body, site)
     yield from result_rows(call.body, None)
-
-
-def _definition(fun: Callable[..., Any]) -> str:
-    code = getattr(inspect.unwrap(fun), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""

@@ -2,7 +2,9 @@
 
 import abc
 import html
-from collections.abc import Sequence
+import inspect
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
@@ -51,6 +53,16 @@ class Report(abc.ABC):
         return [*parts, *map(sentence, self.notes())]
 
 
+def error_text(error: float) -> str:
+    return f"{error:.2e}" if math.isfinite(error) else "failed"
+
+
 def short_source(source: str) -> str:
     """`file:line` without its folders."""
     return source.replace("\\", "/").rpartition("/")[2]
+
+
+def definition_of(fun: Callable[..., Any]) -> str:
+    """The `file:line` of a function, which stands for its arguments."""
+    code = getattr(inspect.unwrap(fun), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""

@@ -1,15 +1,22 @@
-"""Traces the call that a report is about."""
+"""The function that a report is about, traced once for each kind of batch."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+import jax
 
 from mixedprec.ir import jitted
-from mixedprec.ir.tracing import StaticArguments, TracedCall, trace_call
+from mixedprec.ir.compat import Value
+from mixedprec.ir.models import layers, state
+from mixedprec.ir.tracing import Holes, StaticArguments, TracedCall, is_traced, trace_call
+
+T = TypeVar("T")
+Batch = tuple[Any, ...]
 
 
 def subject_statics(
     fun: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: Batch,
     kwargs: Mapping[str, Any],
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
@@ -26,12 +33,37 @@ def subject_statics(
     return static
 
 
-def trace_subject(
-    fun: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
-    static_argnums: int | Iterable[int] | None = None,
-    static_argnames: str | Iterable[str] | None = None,
-) -> TracedCall:
-    static = subject_statics(fun, args, kwargs or {}, static_argnums, static_argnames)
-    return trace_call(fun, args, kwargs or {}, static)
+class Subject(Generic[T]):
+    """Calls `prepare` on each new trace. Batches of the same types share what it made."""
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        kwargs: Mapping[str, Any] | None,
+        static: StaticArguments,
+        prepare: Callable[[TracedCall], T],
+    ) -> None:
+        self._fun, self._kwargs, self._static, self._prepare = fun, kwargs or {}, static, prepare
+        self._known: list[tuple[Any, T]] = []
+
+    def bind(self, batch: Batch) -> tuple[T, list[Value]]:
+        """What was made of the batch's trace, and the arrays that its program takes."""
+        if not isinstance(batch, tuple):
+            raise TypeError(
+                f"Each batch must be a tuple of all the function's arguments, like args, not a "
+                f"{type(batch).__name__}. For one more batch, write [(params, x)]."
+            )
+        args, static = batch, self._static
+        if (bound := layers.split_model(self._fun)) is not None:
+            args, static = (bound[1], *args), static.after_self()
+        untraced, dynamic = static.split(args, self._kwargs)
+        leaves, arguments = Holes.punch(state.pack(dynamic)[0], is_traced)
+        if any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in leaves):
+            raise TypeError("This report runs the function, so it needs real arrays as arguments.")
+        types = untraced, arguments, list(map(jax.typeof, leaves))
+        for known, prepared in self._known:
+            if known == types:
+                return prepared, leaves
+        call = trace_call(self._fun, batch, self._kwargs, self._static, share=False)
+        self._known.append((types, self._prepare(call._replace(args=[]))))
+        return self._known[-1][1], leaves

@@ -1,0 +1,1 @@
+"""`sweep` and `tune`: one executable in which each layer picks its format at run time."""
