@@ -102,6 +102,11 @@ DIFFERENTIABLE = {
     ),
     "average pool": lambda x, i: lax.reduce_window(x, 0.0, lax.add, (3, 3), (2, 2), "SAME"),
     "max pool": lambda x, i: lax.reduce_window(x - 9, -jnp.inf, lax.max, (2, 3), (2, 1), "SAME"),
+    "max pool whose windows shift": lambda x, i: lax.reduce_window(
+        x - 9, -jnp.inf, lax.max, (3, 5), (2, 3), "SAME"
+    ),
+    "a kernel for each row": lambda x, i: jax.vmap(jnp.convolve)(x[:, :5], x[:, 2:5]),
+    "solve for each row": lambda x, i: jnp.linalg.solve(TABLE[:3] + 4 * np.eye(3), x[:, :3].T),
     "scan along the padded axis": lambda x, i: lax.scan(lambda c, r: (jnp.tanh(c + r), c), x[0], x)[
         1
     ],
@@ -143,6 +148,14 @@ OTHERS = {
     "scatter-sub": lambda x, i: x.at[1:].subtract(x[:-1]),
     "narrow indices": lambda x, i: lax.dynamic_index_in_dim(x, (i[1] + 3).astype(np.uint8)),
     "kernel gradients": lambda x, i: [kernel_gradient(x, groups) for groups in (1, 2)],
+    "kernel gradients of each row": lambda x, i: jax.vmap(
+        jax.grad(lambda kernel, row: jnp.convolve(row, kernel).std()), (None, 0)
+    )(TABLE[0], x),
+    "a padded kernel over inf and NaN": lambda x, i: [
+        lax.conv(x[None, None, :, :5].at[0, 0, -1, :2].set(pair), kernel, (1, 1), "VALID")
+        for pair in np.float32([[np.nan, 1], [np.inf, np.inf], [np.inf, -np.inf], [-np.inf, 1]])
+        for kernel in [jnp.stack([abs(x), x, 0 * x])[:, None, :-3, :2]]
+    ],
     "bits": lambda x, i: [jax.random.bits(KEY, (2, *x.shape), t) for t in ("uint8", "uint32")],
     "a key for each row": lambda x, i: jax.vmap(lambda k: jax.random.normal(k, x.shape[1:]))(
         jax.random.split(KEY, len(x))
@@ -199,6 +212,10 @@ REFUSED = {
     "depend on the array's shape": lambda x, i: jax.random.bits(
         jax.random.key(0, impl="rbg"), x.shape
     ),
+    "groups a padded axis": lambda x, i: lax.conv_general_dilated(
+        jnp.concatenate([x, x])[None], jnp.ones((2, len(x), 3)), (1,), "SAME", feature_group_count=2
+    ),
+    "is unstable": lambda x, i: jnp.argsort(i, stable=False),
     "padding shortens": lambda x, i: jnp.ones(20 - len(x)).sum(),
     "is empty": lambda x, i: x[5:].sum(),
     "because its length is 1": lambda x, i: lax.add(lax.iota("i4", len(i) ** (len(i) > 5)), i),

@@ -1,5 +1,9 @@
 """Padding rules for ops that compute: garbage is masked wherever elements meet."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +14,11 @@ from mixedprec.ir.compat import Value
 from mixedprec.ir.operands import contracted_axes
 from mixedprec.passes.padding.layout import padded_along
 from mixedprec.passes.padding.plan import Dims, Size
-from mixedprec.passes.padding.step import Step, identity_of, require, rule, varies
+from mixedprec.passes.padding.step import Step, identity_of, positions, require, rule, varies
 
 # How many trailing axes make up one matrix or vector. All the axes before them are batch axes.
 _CORE_RANKS = {
-    **dict.fromkeys("cholesky triangular_solve lu qr geqrf eigh svd".split(), 2),
+    **dict.fromkeys("cholesky lu qr geqrf eigh svd".split(), 2),
     "lu_pivots_to_permutation": 1,
 }
 
@@ -89,13 +93,41 @@ def _dot(step: Step) -> list[Value]:
 @rule("conv_general_dilated")
 def _convolve(step: Step) -> list[Value]:
     params, (lhs_dims, rhs_dims) = step.params, step.ins
-    (batch, features, *spatial), (outputs, *_), _ = params["dimension_numbers"]
-    for groups, size in (("feature", lhs_dims[features]), ("batch", lhs_dims[batch])):
-        split = varies([size, rhs_dims[outputs]])
-        require(params[f"{groups}_group_count"] == 1 or not split, "groups a padded axis")
+    (_, _, *spatial), (_, features, *taps), (batch, *_) = params["dimension_numbers"]
+    # Padding may add whole groups at the end, as under vmap, but not grow each group.
+    for kind, each in (("feature", rhs_dims[features]), ("batch", step.outs[0][batch])):
+        require(params[f"{kind}_group_count"] == 1 or not each.varies, "groups a padded axis")
     lhs, rhs = (step.masked(i, contracted_axes(step.op, i), 0) for i in (0, 1))
-    lhs, padding, dilation = _windowed(step, lhs, spatial, params["lhs_dilation"], 0)
-    return step.bind([lhs, rhs], padding=padding, lhs_dilation=dilation)
+    lhs, padding, dilation = _windowed(step, lhs, lhs_dims, spatial, params["lhs_dilation"], 0)
+
+    def convolve(lhs: Value, rhs: Value, **changes: Any) -> Value:
+        return step.bind([lhs, rhs], padding=padding, lhs_dilation=dilation, **changes)[0]
+
+    is_tap = step.is_real(rhs_dims, taps)
+    if is_tap is None or not jnp.issubdtype(step.dtype(), jnp.inexact):
+        return [convolve(lhs, rhs)]
+    require(step.dtype().kind != "c", "slides a padded kernel over complex numbers")
+    # A kernel's padding slides over real elements, and 0 times inf or NaN is NaN.
+    careful = functools.partial(_convolve_non_finite, convolve, is_tap)
+    return [lax.cond(jnp.isfinite(lhs).all(), convolve, careful, lhs, rhs)]
+
+
+def _convolve_non_finite(
+    convolve: Callable[..., Value], is_tap: Value, lhs: Value, rhs: Value
+) -> Value:
+    """Convolve the finite elements, and count the infs and NaNs that the real taps meet."""
+
+    def count(lhs: Value, rhs: Value) -> Value:
+        wide = lhs.astype(np.float32), rhs.astype(np.float32)
+        return convolve(*wide, preferred_element_type=None, precision=None)
+
+    is_finite = jnp.isfinite(lhs)
+    signs = lax.select(jnp.isinf(lhs), lax.sign(lhs), lax.full_like(lhs, 0))
+    result = convolve(lax.select(is_finite, lhs, signs), rhs)
+    met, net = count(~is_finite, is_tap), count(signs, lax.sign(rhs))
+    # They sum to an infinity only if all are infinities of one sign.
+    total = jnp.where(lax.abs(net) == met, net * np.inf, np.nan).astype(result.dtype)
+    return lax.select(met > 0.5, result + total, result)
 
 
 @rule("reduce_window_sum reduce_window_max reduce_window_min")
@@ -103,17 +135,26 @@ def _pool(step: Step) -> list[Value]:
     identity = identity_of(step.op.primitive[-3:], step.dtype())
     x = step.masked(0, _pooled_axes(step, step.ins[0]), identity)
     axes = list(range(len(step.ins[0])))
-    x, padding, dilation = _windowed(step, x, axes, step.params["base_dilation"], identity)
+    x, padding, dilation = _windowed(
+        step, x, step.ins[0], axes, step.params["base_dilation"], identity
+    )
     return step.bind([x], padding=padding, base_dilation=dilation)
 
 
 @rule("select_and_scatter_add")
 def _pool_gradient(step: Step) -> list[Value]:
-    require(not varies(step.sized[::2]), "shifts its windows with the size")
-    axes = _pooled_axes(step, step.ins[1])
+    dims = step.ins[1]
+    axes = _pooled_axes(step, dims)
     operation = {"ge": "max", "le": "min"}[step.params["select_prim"].name]
-    operand = step.masked(1, axes, identity_of(operation, step.dtype(1)))
-    return step.bind([step.masked(0, axes, 0), operand])
+    identity, everywhere = identity_of(operation, step.dtype(1)), list(range(len(dims)))
+    operand = step.masked(1, axes, identity)
+    operand, padding, _ = _windowed(step, operand, dims, everywhere, (1,) * len(dims), identity)
+    (result,) = step.bind([step.masked(0, axes, 0), operand], padding=padding)
+    for axis, before in enumerate(step.sized[::2]):
+        if before.varies:  # Undo the shift that _windowed made.
+            index = step.real(before) + positions(dims[axis].padded)
+            result = jnp.take(result, index, axis, mode="fill", fill_value=0)
+    return [result]
 
 
 def _pooled_axes(step: Step, dims: Dims) -> list[int]:
@@ -129,14 +170,14 @@ def _pooled_axes(step: Step, dims: Dims) -> list[int]:
 
 
 def _windowed(
-    step: Step, x: Value, axes: list[int], dilations: tuple[int, ...], fill: Value
+    step: Step, x: Value, dims: Dims, axes: list[int], dilations: tuple[int, ...], fill: Value
 ) -> tuple[Value, tuple[tuple[int, int], ...], tuple[int, ...]]:
     """Where the padding before an axis changes with the size ("SAME" with strides), pad it here."""
     padding, dilation = list(step.params["padding"]), list(dilations)
     for i, axis in enumerate(axes):
         if step.sized[2 * i].varies:
             length = (x.shape[axis] - 1) * dilation[i] + 1 + sum(padding[i])
-            before, size = step.sized[2 * i], step.ins[0][axis]
+            before, size = step.sized[2 * i], dims[axis]
             x = padded_along(step, x, axis, size, before, dilation[i], length, fill)
             padding[i], dilation[i] = (0, 0), 1
     return x, tuple(padding), tuple(dilation)
@@ -147,6 +188,8 @@ def _sort(step: Step) -> list[Value]:
     inside = step.is_real(step.ins[0], [step.params["dimension"]])
     if inside is None:
         return step.bind()
+    is_ordered = step.params["is_stable"] or step.params["num_keys"] == len(step.args)
+    require(is_ordered, "is unstable, and may order ties by the padded length")
     # A first key that sends the padding to the end.
     return step.bind([lax.bitwise_not(inside), *step.args], num_keys=step.params["num_keys"] + 1)[
         1:
@@ -171,3 +214,10 @@ def _batched(step: Step) -> list[Value]:
     require(not any(varies(dims[-rank:]) for dims in step.ins), "works along a padded axis")
     # Iterative routines may never converge on garbage.
     return step.bind([step.masked(position, None, 0) for position in range(len(step.args))])
+
+
+@rule("triangular_solve")
+def _solve(step: Step) -> list[Value]:
+    # Each right-hand side is solved on its own, so there may be any number of them.
+    require(not varies(step.ins[0][-2:]), "works along a padded axis")
+    return step.bind()

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from mixedprec.ir.compat import Value
+from mixedprec.ir.compat import Equation, Value
 from mixedprec.ir.program import Body, Op, Site
 
 # Parameters that repeat what the shapes of the results say.
@@ -90,6 +90,8 @@ class Outline:
             elif name in _IMPLIED or name in SIZED:
                 skipped = (*_IMPLIED.get(name, ()), SIZED.get(name))
                 params = {key: value for key, value in params.items() if key not in skipped}
+            if name == "conv_general_dilated":
+                params.update(_outputs_per_group(eqn))
             self._add(op, callers, (eqn.primitive, params, eqn.ctx), eqn.invars, eqn.outvars, index)
             if name in SIZED:
                 start = len(self.numbers)
@@ -141,6 +143,13 @@ class Outline:
                 raise UnprovableError.at(site, "is traced differently at the padded size")
         if len(self.skeleton) != len(other.skeleton):
             raise UnprovableError("the function runs other ops at the padded size")
+
+
+def _outputs_per_group(eqn: Equation) -> dict[str, tuple[int]]:
+    """In place of a convolution's numbers of groups, which follow the batch size under vmap."""
+    outputs = eqn.invars[1].aval.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+    counts = {name: eqn.params[name] for name in ("feature_group_count", "batch_group_count")}
+    return {name: (outputs // count,) for name, count in counts.items() if count > 1}
 
 
 def shape_of(atom: Any) -> tuple[int, ...]:
