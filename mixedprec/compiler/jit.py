@@ -117,6 +117,8 @@ def jit(
     if capacity < 1:
         raise ValueError(f"cache_capacity must be at least 1, not {capacity}.")
     shortcut = options.use_shortcut if use_shortcut is None else use_shortcut
+    if shortcut not in (True, False):
+        raise TypeError(f"use_shortcut must be True or False, not {shortcut!r}.")
     settings = Settings.of(policy=policy).over(Settings.from_config(loaded))
     rules = parse_rules(loaded)
     given = checked_convention(fun, jax_jit_options)

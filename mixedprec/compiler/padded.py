@@ -97,7 +97,8 @@ class SizeRecord:
     ) -> None:
         padded = executable.padded
         self.key, self.token = executable.key, executable.token
-        self._binding = jax.device_put(binding)
+        with jax.transfer_guard("allow"):
+            self._binding = jax.device_put(binding)
         self._pad = Resizer(real.inputs, padded.inputs, platform)
         self._trim = Resizer(padded.outputs, real.outputs, platform)
         self._has_frozen = holds_frozen(real.out_tree)

@@ -1,5 +1,6 @@
 """Pads arguments and trims results, on the CPU without a compile."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,8 +29,13 @@ class Resizer:
     def __call__(self, arrays: Sequence[Value], to_device: bool = True) -> list[Value]:
         resized = list(arrays)
         if self.on_host:
-            for position, shape in self.shapes.items():
-                resized[position] = _resize_on_host(arrays[position], shape, to_device)
+            guarded = jax.config.jax_transfer_guard_host_to_device not in (None, "allow")  # type: ignore[attr-defined]
+            # The user's transfer guard is about the user's transfers.
+            with jax.transfer_guard("allow") if guarded else contextlib.nullcontext():
+                for position, shape in self.shapes.items():
+                    x = arrays[position]
+                    moves = to_device or (guarded and isinstance(x, jax.Array))
+                    resized[position] = _resize_on_host(x, shape, moves)
         elif self.shapes:
             moved = self._on_device([arrays[position] for position in self.shapes])
             for position, array in zip(self.shapes, moved, strict=True):

@@ -89,6 +89,10 @@ def _differing_axes(shapes: Sequence[Shape], others: Sequence[Shape]) -> list[Ax
     ]
 
 
+def _is_committed(constant: Any) -> bool:
+    return isinstance(constant, jax.Array) and constant.committed
+
+
 class _Admission:
     """The search for a bucket that can serve one new size."""
 
@@ -105,7 +109,10 @@ class _Admission:
         self.axes = _varying_axes(call.signature, relatives)
         self.backend = shortcut.pipeline.settings.backend
         kinds = [Kind(*kind) for kind in call.signature.kinds]
-        devices = {device for kind in kinds for device in getattr(kind.sharding, "device_set", ())}
+        self.real = Trace(traced)
+        shardings = [kind.sharding for kind in kinds if kind.role == "array" and kind.sharding]
+        shardings += [x.sharding for x, _ in self.real.outline.values if _is_committed(x)]
+        devices = {device for sharding in shardings for device in sharding.device_set}
         placed = [convention.options.get(n) for n in ("in_shardings", "out_shardings", "device")]
         if (
             len(devices) > 1
@@ -118,7 +125,6 @@ class _Admission:
         if any(self.shapes[leaf][axis] == 0 for leaf, axis in self.axes):
             raise UnprovableError("an argument is empty")
         self.platform = (devices.pop() if devices else device_for(self.backend)).platform
-        self.real = Trace(traced)
 
     def serve(self) -> Runner:
         failures: list[UnprovableError] = []

@@ -313,3 +313,36 @@ def test_threads_compile_a_bucket_once(compiles):
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(3, 11))) == list(range(3, 11))
     assert len(compiles) == 2
+
+
+def test_a_ref_argument_is_updated_by_real_rows_alone():
+    @mp.jit
+    def count(total, x):
+        total[...] += (x + 1).sum(0)
+
+    total = jax.new_ref(jnp.zeros(3))
+    for size in (3, 5, 6):
+        count(total, np.ones((size, 3), np.float32))
+    assert_same(total[...], np.full(3, 28))
+    assert_shared(count.cache_info(), 3)
+
+
+@pytest.mark.parametrize("level", ["disallow", "disallow_explicit"])
+def test_padding_does_not_trip_the_transfer_guard(level):
+    f, inputs = mp.jit(lambda x: x - x.mean(0)), [jnp.asarray(x) for (x,) in rows(3, 5, 6)]
+    with jax.transfer_guard(level):
+        results = [f(x) for x in inputs]
+    assert_close(results, [x - np.mean(x, 0) for x in inputs])
+    assert_shared(f.cache_info(), 3)
+
+
+def test_a_closed_over_sharded_array_makes_the_call_sharded():
+    mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    table = jax.device_put(normal(16, 3), jax.NamedSharding(mesh, jax.P("i")))
+    (reason,) = compare(lambda x: x + table[: len(x)], rows(4, 5, 6)).fallbacks
+    assert "sharded" in reason
+
+
+def test_use_shortcut_must_be_a_boolean():
+    with pytest.raises(TypeError, match="True or False"):
+        mp.jit(jnp.sin, use_shortcut="false")
