@@ -18,7 +18,7 @@ _SECOND_FLAG = re.compile(r"\s--|\w=[^=:]*:")
 
 def parse_flags(text: str) -> Config:
     """Turns one bare rule, or several `--xla_reduce_precision=` flags, into an unchecked Config."""
-    first, *others = _FLAG_NAME.split(text.strip())
+    first, *others = _FLAG_NAME.split(text.removeprefix("\ufeff").strip())
     rules = [first, *others] if first or not others else others
     return Config(hlo_reduce_precision_options=[_parse_rule(rule.strip()) for rule in rules])
 

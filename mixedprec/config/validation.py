@@ -18,6 +18,8 @@ FIRST_OWN_RULE_FIELD = 100
 FIRST_OWN_CONFIG_FIELD = 1000
 # No type is wider than float64, so more bits than it has can only be a slip.
 _BIT_RANGES = {"exponent_bits": (1, 11), "mantissa_bits": (0, 52)}
+# What people call these ops, which spelling alone would match to others.
+_OTHER_WORDS = {"matmul": "dot", "einsum": "dot", "linear": "dot", "conv": "convolution"}
 
 
 def parse_rules(config: Config) -> tuple[Rule, ...]:
@@ -145,7 +147,7 @@ def _opcodes(options: HloReducePrecisionOptions) -> frozenset[str]:
             )
     for written in options.opcodes:
         if (name := _plain(written)) != "all" and name not in OPCODE_NAMES:
-            hint = suggestion(name, OPCODE_NAMES | {"all"})
+            hint = suggestion(_OTHER_WORDS.get(name, name), OPCODE_NAMES | {"all"})
             raise FieldError(f"unknown opcode {written!r}.{hint}", "opcodes", written)
 
     names = {XLA_OPCODES[number] for number in options.opcodes_to_suffix}

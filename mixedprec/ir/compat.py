@@ -62,6 +62,11 @@ def is_eager() -> bool:
         return bool(state == core.get_opaque_trace_state())
 
 
+def invalid_value_in_jit(error: Exception) -> str | None:
+    """What a bound jit found, "nan" or "inf", if this is the private error that it then raises."""
+    return error.args[-1] if type(error).__name__ == "InternalFloatingPointError" else None
+
+
 def with_equations(closed: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
     """A jaxpr, as closed or open as it was, with other equations over the same variables."""
     jaxpr = open_jaxpr(closed)[0]

@@ -61,6 +61,11 @@ def _leaves(ops: Sequence[Op]) -> list[Op]:
     return [op for group in nested for op in group if op.opcodes]
 
 
+@jax.tree_util.register_static
+class _Saved(tuple[int]):
+    """Stands for the operand at a position."""
+
+
 def _forward_half(
     interpreter: "Interpreter",
     op: Op,
@@ -76,7 +81,10 @@ def _forward_half(
             changed = dict(zip(perturbed, values, strict=True))
             return op.bind([changed.get(i, arg) for i, arg in enumerate(args)])
 
-        return split(of_perturbed, *(args[i] for i in perturbed))
+        # A program cannot return a ref, so one that the rule saves is named by its position.
+        refs = {id(x): _Saved([i]) for i, x in enumerate(args) if isinstance(x, jax.Ref)}
+        results, linear = split(of_perturbed, *(args[i] for i in perturbed))
+        return results, jax.tree.map(lambda x: refs.get(id(x), x), linear)
 
     body, tree = _read_transformed(op, forward, args)
     # Ops that only prepare the derivative are no part of the function.
@@ -88,6 +96,11 @@ def _forward_half(
         leaf.serial = old[position].serial if same_ops else hash((op.serial, position)) % 2**31
     outputs = interpreter.run(body, args, only=set(primal_ops))
     results, linear = tree.unflatten(interpreter.settled(outputs, body.jaxpr.outvars))
+    linear = jax.tree.map(
+        lambda x: args[x[0]] if type(x) is _Saved else x,
+        linear,
+        is_leaf=lambda x: type(x) is _Saved,
+    )
     if not (same_ops or op.eqn.effects):
         # The rule reaches its value another way, but value_and_grad must agree with a plain call.
         results = call(interpreter.context, args)

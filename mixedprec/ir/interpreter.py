@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from jax.extend import core, source_info_util
 
-from mixedprec.ir.calls import CALL_RULES
+from mixedprec.ir import compat
+from mixedprec.ir.calls import CALL_RULES, inline
 from mixedprec.ir.compat import Value
 from mixedprec.ir.control_flow import CONTROL_FLOW_RULES
 from mixedprec.ir.custom_rules import CUSTOM_RULES
-from mixedprec.ir.program import Body, Op
+from mixedprec.ir.program import Body, Op, Site
 
 _RULES = {**CALL_RULES, **CONTROL_FLOW_RULES, **CUSTOM_RULES}
+_PLAIN_CALLS = ("jit", "remat2", "custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -97,13 +99,27 @@ class Interpreter:
             if op.weight:  # As a scope, the name outlasts whatever a pass does to the weight.
                 names = outer_names.extend(op.weight) + eqn.source_info.name_stack
             with source_info_util.user_context(traceback, name_stack=names), eqn.ctx.manager:
-                if only is None or op in only:
-                    results = self.apply(op, read(eqn.invars))
-                else:
-                    results = op.bind(self.settled(read(eqn.invars), eqn.invars))
+                try:
+                    if only is None or op in only:
+                        results = self.apply(op, read(eqn.invars))
+                    else:
+                        results = op.bind(self.settled(read(eqn.invars), eqn.invars))
+                except Exception as error:
+                    if kind := compat.invalid_value_in_jit(error):
+                        self._raise_invalid_value(kind, op, read(eqn.invars))
+                    raise
             env.update(zip(eqn.outvars, results, strict=True))
             for atom in eqn.invars:  # An eager run would otherwise hold every activation.
                 if type(atom) is not core.Literal and last_readers[atom] is op:
                     env.pop(atom, None)
         results = read(jaxpr.outvars)
         return self.finish(body, results) if only is None else results
+
+    def _raise_invalid_value(self, kind: str, op: Op, args: list[Value]) -> NoReturn:
+        """Do what `jax.jit` does under `jax_debug_nans`: run op by op to find the one at fault."""
+        if op.primitive in _PLAIN_CALLS and not op.is_rounding:
+            inline(self, op, args)
+        where = "a rounding" if op.is_rounding or not op.bodies else "a call"
+        raise FloatingPointError(
+            f"invalid value ({kind}) encountered in {where} at {Site(op, ()).source} ({op.name})"
+        ) from None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mixedprec.ir.compat import Equation
 
 # Starts a scope that holds a layer's whole path from its model, whoever calls the layer.
-LAYER_MARK = "layer="
+LAYER_MARK = "mixedprec_layer="
 _CLASS_SCOPE = "eqx.nn."
 _RECOMPUTED = "rematted_computation"
 # jnp.einsum opens a scope named after its subscripts, which no user wrote as a layer name.

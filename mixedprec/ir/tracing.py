@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -32,6 +33,7 @@ class StaticArguments(NamedTuple):
         """As in `jax.jit`, an argument given one way counts when it is passed the other way."""
         positions = {argnums} if isinstance(argnums, int) else set(argnums or ())
         names = {argnames} if isinstance(argnames, str) else set(argnames or ())
+        _check_static(fun, positions, names)
         if (argnums is None) != (argnames is None):
             for position, name in enumerate(positional_names(fun)):
                 if position in positions or name in names:
@@ -63,6 +65,22 @@ class StaticArguments(NamedTuple):
         places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         static = {place: value for place, value in places if self.holds(place, len(args))}
         return static, replaced((args, kwargs), dict.fromkeys(static))
+
+
+def _check_static(fun: Callable[..., Any], positions: set[int], names: set[str]) -> None:
+    """A misspelt static argument would be traced, and rounded, without a word."""
+    parameters, count = parameters_of(fun), len(positional_names(fun))
+    kinds = {parameter.kind for parameter in parameters.values()}
+    unknown: list[object] = []
+    if parameters and inspect.Parameter.VAR_POSITIONAL not in kinds:
+        unknown += [position for position in positions if not -count <= position < count]
+    if parameters and inspect.Parameter.VAR_KEYWORD not in kinds:
+        unknown += sorted(names.difference(parameters))
+    if unknown:
+        raise ValueError(
+            f"The static argument {unknown[0]!r} is none of the function's arguments, which are "
+            f"{', '.join(parameters)}."
+        )
 
 
 def replaced(
@@ -214,7 +232,11 @@ def trace_call(
             return outputs
 
         flat.__name__ = flat.__qualname__ = getattr(fun, "__name__", type(fun).__name__)
-        return jax.make_jaxpr(flat)(*leaves)
+        try:
+            return jax.make_jaxpr(flat)(*leaves)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            _name_arguments(error, flat, fun, arguments)
+            raise
 
     try:
         closed = trace(name_layers=True)
@@ -228,6 +250,22 @@ def trace_call(
     weights = _weights(fun, arguments) if has_matmul(closed) else ()
     body = read_jaxpr(closed, share=share, weights=weights)
     return TracedCall(body, leaves, arguments, Result(results[-1], stateful, named[-1]), fun)
+
+
+def _name_arguments(
+    error: Exception, flat: Callable[..., Any], fun: Callable[..., Any], arguments: Holes
+) -> None:
+    """Make JAX's error about a traced value name the user's argument, and not `flat`'s."""
+    place = f" at {flat.__code__.co_filename}:{flat.__code__.co_firstlineno} for jit"
+    before, found, after = str(error).partition(place)
+    if found:
+        paths = arguments.paths()
+        after = re.sub(r"\bvalues\[(\d+)\]", lambda m: argument_name(fun, paths[int(m[1])]), after)
+        error.args = (before + after,)
+        error.add_note(
+            "mixedprec traces arrays and Python floats. To let Python read an argument, name it "
+            "in static_argnums or static_argnames."
+        )
 
 
 def _weights(fun: Callable[..., Any], arguments: Holes) -> list[Weight]:

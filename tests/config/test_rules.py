@@ -98,6 +98,7 @@ def test_bit_counts_take_a_gradient_format():
         ({"format": "float16", "exclude_opname_substrings": [""]}, "empty string"),
         ({"format": "float16", "opcodes_to_suffix": [100]}, "end at 99"),
         ({"format": "float16", "location": 9}, "none of OP_INPUTS"),
+        ({"format": "float16", "opcodes": ["matmul"]}, "Did you mean 'dot'"),
     ],
 )
 def test_bad_rules(fields, message):
@@ -127,3 +128,7 @@ def test_field_numbers_never_change():
     )
     locations = HloReducePrecisionOptions.Location.items()
     assert [(location.name, location.value) for location in Location] == locations
+
+
+def test_a_flag_read_from_a_file_may_keep_its_bom_and_line_end():
+    assert load_config("\ufeffOP_OUTPUTS=5,10:dot\r\n") == load_config("OP_OUTPUTS=5,10:dot")

@@ -95,3 +95,8 @@ def test_opcodes_agree_with_the_hlo_that_jax_emits(fun):
     hlo = jax.jit(fun).lower(x).as_text("hlo")
     (row,) = [r for r in mp.explain(fun, (x,), rule(opcodes="all")).rows if r.name != "parameter"]
     assert f" {row.opcode}(" in hlo
+
+
+def test_a_scope_that_numbers_a_layer_keeps_its_name():
+    fun = jax.named_scope("layer=3")(jnp.sin)
+    assert mp.explain(fun, (1.0,), rule(opcodes="sine")).rows[0].name == "layer=3/sin"

@@ -325,3 +325,36 @@ def test_a_foreign_primitive_with_arithmetic_inside_is_refused():
     with pytest.raises(mp.NoMatchError, match="inside 'solver'"):
         mp.reduce_precision(f, rule(opcodes="multiply"))(X)
     assert_same(mp.reduce_precision(f, rule(opcodes="add"))(X), cast(X * 2 * np.float32(1.7) + 1))
+
+
+def test_a_custom_vjp_may_save_a_ref_for_its_backward_rule():
+    def backward(stash, g):
+        stash[...] = g
+        return None, 1.7 * g
+
+    tap = jax.custom_vjp(lambda stash, x: inner(x))
+    tap.defvjp(lambda stash, x: (inner(x), stash), backward)
+    stash = jax.new_ref(jnp.zeros(4))
+    f = mp.reduce_precision(tap, MULTIPLY)
+    gradient = jax.grad(lambda x: (f(stash, x) ** 2).sum())(X)
+    assert_same([stash[...], gradient], [2 * EXPECTED, np.float32(1.7) * (2 * EXPECTED)])
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("helper", [jnp.log, lambda x: jnp.log(inner(x))])
+def test_debug_nans_names_the_op_inside_a_jitted_helper(outer, helper):
+    f = mp.reduce_precision(outer(lambda x: inner(jax.jit(helper)(x))), MULTIPLY)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="encountered in log"):
+        f(-jnp.ones(2))
+
+
+def test_a_branch_on_a_float_names_the_argument_and_the_fix():
+    def f(x, rate):
+        return inner(x) if rate > 0 else x
+
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"(?s)argument rate.*static_"):
+        mp.reduce_precision(f, MULTIPLY)(X, 0.5)
+    assert_same(mp.reduce_precision(f, MULTIPLY, static_argnames="rate")(X, 0.5), EXPECTED)
+    for wrong in ({"static_argnames": "rat"}, {"static_argnums": 2}):
+        with pytest.raises(ValueError, match="which are x, rate"):
+            mp.reduce_precision(f, MULTIPLY, **wrong)
