@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from mixedprec.analysis.report import Table, short_source
 from mixedprec.ir.program import Body, Op, Site, holds_floats
 from mixedprec.passes.autocast import tables
-from mixedprec.passes.autocast.flow import KEPT, Boundary, Decision, Flow, outer_boundary
+from mixedprec.passes.autocast.flow import SETTLED, Boundary, Decision, Flow, outer_boundary
 from mixedprec.passes.autocast.matmul import operand_dtypes
+from mixedprec.passes.autocast.nesting import is_settled
 from mixedprec.runtime import Type
 
 
@@ -49,7 +50,7 @@ def _rows(
     for op in body.ops:
         decision = Decision(()) if untouched else flow.layout(body, boundary).decisions[op]
         for inner in () if op.is_rounding else op.bodies:
-            reason = untouched or tables.FRAGILE.get(op.primitive)
+            reason = untouched or tables.FRAGILE.get(op.primitive) or _inner_reason(op)
             yield from _rows(flow, inner, decision.boundary, (*callers, op), reason)
         dtypes = [atom.aval.dtype for atom in op.eqn.invars if holds_floats(atom)]
         results = [var.aval for var in op.eqn.outvars if holds_floats(var)]
@@ -72,13 +73,17 @@ def _rows(
         )
 
 
+def _inner_reason(call: Op) -> str | None:
+    return SETTLED if is_settled(call) else None
+
+
 def _reason(flow: Flow, op: Op, decision: Decision) -> str:
     if decision.choice:
         return decision.choice.reason
     if decision.narrow:
         return "between matmuls"
-    if flow.keeps(op):
-        return KEPT
+    if spared := flow.spares(op):
+        return spared
     if op.hidden or op.unreadable:
         return "its body cannot be rewritten"
     if op.primitive in tables.MOVES:

@@ -166,7 +166,8 @@ def test_explicit_shardings(dtype, x_spec, w_spec, out_spec):
 
     expected = 2 * X @ W @ W.T, 2 * X.T @ X @ W
     with jax.set_mesh(jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Explicit,) * 2)):
+        args = jax.device_put((X, W), jax.P())
         for order in ORDERS.values():
             fun = jax.jit(order(sharded, dtype=dtype))
-            assert not any("float32" in types for types in operand_types(fun, X, W))
-            assert error(fun(X, W), expected) < TOLERANCE["int8" if dtype == "int8" else "bf16"]
+            assert not any("float32" in types for types in operand_types(fun, *args))
+            assert error(fun(*args), expected) < TOLERANCE["int8" if dtype == "int8" else "bf16"]

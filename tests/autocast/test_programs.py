@@ -125,7 +125,9 @@ def test_a_name_that_keeps_nothing_is_an_error(dtype):
         mp.autocast(model, dtype=dtype, keep=["body", "haed"])(X, W)
 
 
-@pytest.mark.parametrize("bad", [{"mode": "eval"}, {"dtype": "fp7"}, {"policy": "x"}, {"keep": ""}])
+@pytest.mark.parametrize(
+    "bad", [{"mode": "eval"}, {"dtype": "fp7"}, {"policy": "x"}, {"keep": ""}, {"keep": 3}]
+)
 def test_bad_keywords_fail_at_once(bad):
     with pytest.raises(ValueError, match=r"(?i)mode|type|policy|keep"):
         mp.autocast(model, **bad)
@@ -287,3 +289,35 @@ def test_matmuls_that_only_a_custom_rule_holds_are_narrow(custom):
     fun = jax.grad(mp.autocast(loss, dtype="bf16"))
     assert set(operand_types(fun, W)) == {BF16}
     assert error(fun(W), jax.grad(loss)(W)) < 1e-2
+
+
+@pytest.mark.parametrize("inner", [model, jax.jit(model), lambda x, w: jax.jit(model)(x, w)])
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({"keep": "head"}, [BF16, WIDE]),
+        ({"policy": "disabled"}, [WIDE, WIDE]),
+        ({"dtype": "fp32"}, [WIDE, WIDE]),
+        ({"dtype": "fp16"}, [FP16, FP16]),
+    ],
+)
+def test_the_keywords_of_an_inner_autocast_hold(inner, keywords, expected):
+    def loss(x, w):
+        return (mp.autocast(inner, **keywords)(x, w) @ w).sum()
+
+    forward = [*expected, BF16]
+    both = forward + forward[::-1]
+    assert operand_types(mp.autocast(loss, dtype="bf16"), X, W) == forward
+    assert operand_types(mp.autocast(jax.grad(loss), dtype="bf16"), X, W) == both
+    assert operand_types(jax.grad(mp.autocast(loss, dtype="bf16")), X, W) == both
+    mp.configuration.set(training_type="bf16")
+    assert operand_types(mp.jit(jax.grad(loss)), X, W) == both
+    dots = [row.dtype for row in mp.explain(loss, (X, W)).rows if row.opcode == "dot"]
+    assert dots == [left for left, _ in forward]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8", "int8"])
+def test_export_with_a_symbolic_batch(dtype):
+    fun = jax.jit(mp.autocast(jax.grad(lambda w, x: layer(x, w).sum()), dtype=dtype))
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), X.dtype)
+    assert_same(jax.export.export(fun)(W, batch).call(W, X), fun(W, X))

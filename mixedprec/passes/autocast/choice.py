@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -33,10 +34,13 @@ class Choice(NamedTuple):
 
 def choose(op: Op, origins: Sequence[Origin], plan: Plan) -> Choice:
     """The choice for a matmul that `keep` does not name."""
+    if plan.type is Type.FP32:
+        return Choice("the plan is float32")
     if reason := _exemption(op, origins):
         return Choice(reason)
     is_dot = op.primitive == "dot_general"
-    type, reason = plan.type, "convolution" if "conv" in op.primitive else "matmul"
+    type: Type = plan.type
+    reason = "convolution" if "conv" in op.primitive else "matmul"
     if plan.small_matmul_type and not (is_dot and min(_sizes(op)) >= LARGE):
         type, reason = plan.small_matmul_type, f"small {reason}"
     if type.bytes == 1 and (obstacle := _needs_16_bits(op, type)):
@@ -111,16 +115,22 @@ def _needs_16_bits(op: Op, type: Type) -> str | None:
     return None
 
 
-def _terms(op: Op) -> int:
+def _count(lengths: Iterable[Any]) -> float:
+    """Their product. Under `jax.export` a length may be symbolic, and so have no bound."""
+    product = math.prod(lengths)
+    return math.inf if jax.export.is_symbolic_dim(product) else float(product)
+
+
+def _terms(op: Op) -> float:
     shape = op.eqn.invars[1].aval.shape
-    return int(math.prod(shape[axis] for axis in contracted_axes(op, 1) or ()))
+    return _count(shape[axis] for axis in contracted_axes(op, 1) or ())
 
 
-def _sizes(dot: Op) -> list[int]:
+def _sizes(dot: Op) -> list[float]:
     """The rows, columns and terms of each matrix product in a dot."""
     summed, batch = dot.eqn.params["dimension_numbers"]
     free = [
-        math.prod(n for axis, n in enumerate(atom.aval.shape) if axis not in (*gone, *shared))
+        _count(n for axis, n in enumerate(atom.aval.shape) if axis not in (*gone, *shared))
         for atom, gone, shared in zip(dot.eqn.invars, summed, batch, strict=True)
     ]
     return [*free, _terms(dot)]

@@ -17,10 +17,11 @@ from mixedprec.config import Selector
 from mixedprec.ir.program import Body, Op, holds_floats
 from mixedprec.passes.autocast import origins, tables
 from mixedprec.passes.autocast.choice import Choice, choose
+from mixedprec.passes.autocast.nesting import is_settled
 from mixedprec.passes.autocast.origins import Origin
 from mixedprec.runtime import Plan, Type
 
-KEPT = "named in keep"
+KEPT, SETTLED = "named in keep", "settled by an inner autocast"
 
 
 class Need(enum.IntEnum):
@@ -49,6 +50,7 @@ class Decision:
         needs: Those of its results. Empty if they must all keep their types.
         narrow: Whether its results are stored in bfloat16.
         enters: For a call, whether anything inside it changes.
+        kept: Whether `keep` names it.
     """
 
     origins: tuple[Origin, ...]
@@ -56,6 +58,7 @@ class Decision:
     needs: tuple[Need, ...] = ()
     narrow: bool = False
     enters: bool = False
+    kept: bool = False
 
     @property
     def boundary(self) -> Boundary:
@@ -93,9 +96,15 @@ class Flow:
     def keeps(self, op: Op) -> bool:
         return self.keep is not None and self.keep.matches(op.name, op.opcodes, op.scope.backward)
 
+    def spares(self, op: Op) -> str | None:
+        """Why an op stays as written, if the user has asked for that."""
+        return SETTLED if is_settled(op) else KEPT if self.keeps(op) else None
+
     def opens(self, op: Op) -> bool:
         """Whether an op's bodies are looked into."""
-        return bool(op.bodies) and not op.is_rounding and op.primitive not in tables.FRAGILE
+        if not op.bodies or op.is_rounding:
+            return False
+        return op.primitive not in tables.FRAGILE and not is_settled(op)
 
     def _enter(self, body: Body, operands: Sequence[Origin]) -> _Traced:
         return self._traced(body, tuple(operands[i] for i in body.operands))
@@ -113,7 +122,8 @@ class Flow:
         for op in body.ops:
             operands, choice = read(op.eqn.invars), None
             if op.primitive in tables.MATMULS:
-                choice = Choice(KEPT) if self.keeps(op) else choose(op, operands, self.plan)
+                spared = self.spares(op)
+                choice = Choice(spared) if spared else choose(op, operands, self.plan)
             if self.opens(op):
                 results = self._trace_call(op, operands)
                 has_matmul |= any(self._enter(inner, operands).has_matmul for inner in op.bodies)
@@ -157,7 +167,7 @@ class Flow:
                 saved = [type(atom) is not Literal and atom in forward for atom in op.eqn.invars]
                 wanted = [Need.NONE if s else n for s, n in zip(saved, wanted, strict=True)]
             require(op.eqn.invars, wanted)
-        changes = any(d.casts or d.narrow or d.enters for d in decisions.values())
+        changes = any(d.casts or d.narrow or d.enters or d.kept for d in decisions.values())
         return Layout(decisions, [needs.get(var, Need.NONE) for var in body.jaxpr.invars], changes)
 
     def _decide(self, op: Op, decision: Decision, needs: list[Need]) -> list[Need]:
@@ -171,7 +181,8 @@ class Flow:
         if decision.casts:
             decision.narrow = may_narrow and Need.NONE < need < Need.EXACT
             return [Need.OPERAND] * count
-        if self.keeps(op):
+        if self.spares(op):
+            decision.kept = self.keeps(op)
             return [Need.EXACT] * count
         if op.primitive in tables.MOVES:
             # A weight is not narrowed here, as its gradient would be rounded too.
@@ -195,7 +206,8 @@ class Flow:
             decision.needs = tuple(needs)
         layouts = [self.layout(body, decision.boundary) for body in op.bodies]
         # A backward rule can't be seen yet, and may hold matmuls though its function has none.
-        decision.enters = op.primitive == "custom_vjp_call" or any(one.changes for one in layouts)
+        unseen = op.primitive == "custom_vjp_call" and self.plan.type is not Type.FP32
+        decision.enters = unseen or any(layout.changes for layout in layouts)
         return layouts[0].needs if passes else [Need.EXACT] * len(op.eqn.invars)
 
     def is_activation(self, op: Op, operands: Sequence[Origin]) -> bool:

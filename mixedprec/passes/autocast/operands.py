@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import ml_dtypes
 from jax import lax
 
 from mixedprec.ir.compat import Value
@@ -23,7 +22,7 @@ def per_tensor(x: Value, dtype: Any) -> tuple[Value, Value | None]:
 
     The scale is a power of two, so it changes no digit. Infinities and NaNs don't affect it.
     """
-    binades = ml_dtypes.finfo(dtype).maxexp
+    binades = jnp.finfo(dtype).maxexp
     if binades > _BIAS or jnp.result_type(x) == dtype:
         return cast(x, dtype), None
     x = cast(x, jnp.float32)

@@ -17,6 +17,7 @@ from mixedprec.ir.interpreter import Interpreter
 from mixedprec.ir.program import Body, Op, holds_floats, read_jaxpr
 from mixedprec.passes.autocast.flow import Boundary, Decision, Flow
 from mixedprec.passes.autocast.matmul import Product, narrow_matmul
+from mixedprec.passes.autocast.nesting import settling
 from mixedprec.passes.autocast.operands import cast
 from mixedprec.passes.autocast.origins import Origin
 from mixedprec.passes.autocast.recompute import REPLAY, STRETCH, is_worth_saving, with_stretches
@@ -64,7 +65,8 @@ class AutocastPass(Interpreter):
             pairs = zip(args, op.eqn.invars, strict=True)
             return op.bind([cast(x, jnp.bfloat16) if holds_floats(a) else x for x, a in pairs])
         if not decision.enters:
-            return op.bind(self.settled(args, op.eqn.invars))
+            with settling(decision.kept):
+                return op.bind(self.settled(args, op.eqn.invars))
         inner = dataclasses.replace(self, boundary=decision.boundary, decisions={})
         if op.primitive in CUSTOM_RULES:  # A rule outlives this call, so it must not hold on to it.
             inner = dataclasses.replace(inner, flow=Flow(self.flow.plan, self.flow.keep))

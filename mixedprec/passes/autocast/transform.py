@@ -11,10 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 from mixedprec.config import NoMatchError, Selector
 from mixedprec.formats import nearest_names
 from mixedprec.ir.compat import Value
-from mixedprec.ir.interpreter import Interpreter
 from mixedprec.ir.program import Body, walk
 from mixedprec.ir.tracing import Holes, StaticArguments, trace_call
 from mixedprec.passes.autocast.flow import Flow, outer_boundary
+from mixedprec.passes.autocast.nesting import settling
 from mixedprec.passes.autocast.rewrite import AutocastPass
 from mixedprec.passes.wrapping import transform
 from mixedprec.runtime import (
@@ -62,7 +62,8 @@ class Request:
         settings = Settings.of(policy=policy, training_type=dtype, inference_type=dtype)
         if isinstance(keep, Selector):
             return cls(settings, mode, keep)
-        names = (keep,) if isinstance(keep, str) else tuple(keep)
+        is_many = isinstance(keep, Iterable) and not isinstance(keep, str)
+        names: tuple[Any, ...] = () if keep is None else tuple(keep) if is_many else (keep,)
         if not all(isinstance(name, str) and name for name in names):
             raise ValueError(f"keep takes parts of op names, such as ['head'], not {names!r}.")
         return cls(settings, mode, Selector(substrings=names) if names else None)
@@ -87,6 +88,16 @@ class Request:
         kwargs: dict[str, Any],
         static: StaticArguments,
     ) -> Any:
+        with settling(bool(self.settings.policy or self.settings.training_type)):
+            return self._call(fun, args, kwargs, static)
+
+    def _call(
+        self,
+        fun: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        static: StaticArguments,
+    ) -> Any:
         # With `keep`, a misspelt name is reported on a laptop too, and not first on a GPU.
         if self.keep is None and all(plan.type is Type.FP32 for plan in self.plans().values()):
             return fun(*args, **kwargs)
@@ -100,9 +111,7 @@ class Request:
 
 
 def _run(plan: Plan, keep: Selector | None, body: Body, args: list[Value]) -> list[Value]:
-    if plan.type is Type.FP32:
-        return Interpreter().run(body, args, only=set())
-    recomputes = not plan.fp32_results
+    recomputes = plan.type is not Type.FP32 and not plan.fp32_results
     flow, boundary = Flow(plan, keep), outer_boundary(body)
     return AutocastPass(flow=flow, boundary=boundary, recomputes=recomputes).rewrite(body, args)
 
