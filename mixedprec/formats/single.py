@@ -73,7 +73,11 @@ def _as_array(x: Any) -> Any:
     if type(x) in (int, float, complex):
         return x * 1.0 if isinstance(x, int) else x
     if not isinstance(x, list | tuple):
-        return np.asarray(x)
+        if (array := np.asarray(x)).dtype == object:
+            raise TypeError(
+                f"round_to takes one array, not {type(x).__name__}. For a pytree, use jax.tree.map."
+            )
+        return array
     if any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(x)):
         return jnp.asarray(x)
     array = np.asarray(x)

@@ -1,6 +1,7 @@
 """`Device`: a JAX device with a default float type and array factories."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -151,11 +152,12 @@ def current_device() -> Device:
 
 
 def _as_tuple(shape: Shape) -> tuple[int, ...]:
-    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    return tuple(map(operator.index, np.atleast_1d(np.asarray(shape, object))))
 
 
 def _float_dtype(type: TypeLike) -> np.dtype[Any]:
-    is_name = isinstance(type, str) and type.strip().upper() in Type.__members__
+    # NumPy would read None as float64.
+    is_name = type is None or (isinstance(type, str) and type.strip().upper() in Type.__members__)
     try:
         dtype = as_type(type).dtype if is_name else np.dtype(type)
     except TypeError:

@@ -92,6 +92,11 @@ class LossScale:
 
         def scaled(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
             value = fun(*args, **kwargs)
+            if has_aux != isinstance(value, tuple | list):
+                raise TypeError(
+                    "Pass has_aux=True if the function returns (loss, aux), and only then. "
+                    f"It returned {type(value).__name__}, with has_aux={has_aux}."
+                )
             return _widen(value[0] if has_aux else value) * self.scale, value
 
         def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Any, jax.Array]:
@@ -109,7 +114,7 @@ class LossScale:
             finite: Whether this step's gradients were finite.
         """
         interval, floor, ceiling = self._schedule
-        bad = jnp.logical_not(finite)
+        bad = ~_flag(finite)
         grow = ~bad & (self.good_steps + 1 >= interval)
         proposed = jnp.where(bad, self.scale / 2, jnp.where(grow, self.scale * 2, self.scale))
         result = copy.copy(self)
@@ -122,7 +127,8 @@ class LossScale:
     @staticmethod
     def select(finite: ArrayLike, new: Any, old: Any) -> Any:
         """Returns the pytree `new` after a good step and `old` after a bad one."""
-        return jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, old)
+        good = _flag(finite)
+        return jax.tree.map(lambda a, b: jnp.where(good, a, b), new, old)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, jax.Array]], _Schedule]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _STATE]
@@ -136,6 +142,16 @@ class LossScale:
 
     def __repr__(self) -> str:
         return f"LossScale({', '.join(f'{name}={getattr(self, name)}' for name in _STATE)})"
+
+
+def _flag(finite: ArrayLike) -> jax.Array:
+    """A loss passed by mistake would count as True, even if it is NaN."""
+    flag = jnp.asarray(finite)
+    if flag.ndim or jnp.issubdtype(flag.dtype, jnp.inexact):
+        raise TypeError(
+            f"finite must be one boolean, as value_and_grad returns it, not {jax.typeof(flag)}."
+        )
+    return flag.astype(bool)
 
 
 def _widen(x: ArrayLike) -> jax.Array:

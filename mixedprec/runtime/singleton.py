@@ -96,6 +96,11 @@ class Configuration:
         """
         return resolve(self.settings)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Settings._fields:
+            raise AttributeError(f"Use mixedprec.configuration.set({name}={value!r}).")
+        super().__setattr__(name, value)
+
     def __repr__(self) -> str:
         fields = (f"{k}={v!r}" for k, v in self.settings._asdict().items() if v is not None)
         return f"Configuration({', '.join(fields)})"

@@ -170,3 +170,8 @@ def test_shardings_and_varying_axes_are_kept():
     command = [sys.executable, "-c", textwrap.dedent(script)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_a_pytree_is_refused():
+    with pytest.raises(TypeError, match=r"not dict.*jax\.tree\.map"):
+        round_to({"w": 1.0}, "bf16")

@@ -131,3 +131,8 @@ print(len(jax.devices("cpu")))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "3\n", result.stderr
+
+
+def test_assigning_a_setting_is_refused():
+    with pytest.raises(AttributeError, match=r"set\(policy='performance'\)"):
+        configuration.policy = "performance"

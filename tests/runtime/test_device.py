@@ -96,3 +96,14 @@ def test_bad_arguments():
     Device.cpu.set_default_float_type(np.float64)
     with pytest.raises(ValueError, match="jax_enable_x64"):
         Device.cpu.zeros(2)
+
+
+@pytest.mark.parametrize(("shape", "expected"), [(np.array([2, 1]), (2, 1)), (2, (2,)), ((), ())])
+def test_forms_of_a_shape(shape, expected):
+    assert Device.cpu.rand(shape, jax.random.key(0)).shape == expected
+    assert Device.cpu.from_bytes_fp32(np.zeros(expected, "f").tobytes(), shape).shape == expected
+
+
+def test_none_is_no_float_type():
+    with pytest.raises(ValueError, match="None is not a Type"):
+        Device.cpu.set_default_float_type(None)

@@ -87,3 +87,17 @@ def test_the_optax_recipe_skips_bad_steps_and_shows_when_it_is_stuck():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         LossScale(**options)
+
+
+@pytest.mark.parametrize("finite", [float("nan"), [True, False]])
+def test_finite_is_one_boolean(finite):
+    with pytest.raises(TypeError, match="one boolean"):
+        LossScale().update(finite)
+    with pytest.raises(TypeError, match="one boolean"):
+        LossScale.select(finite, 1.0, 2.0)
+
+
+@pytest.mark.parametrize(("fun", "has_aux"), [(jnp.square, True), (lambda w: (w[0], w), False)])
+def test_has_aux_must_fit_the_function(fun, has_aux):
+    with pytest.raises(TypeError, match="has_aux"):
+        LossScale().value_and_grad(fun, has_aux=has_aux)(jnp.ones(3))
