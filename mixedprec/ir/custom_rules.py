@@ -145,7 +145,11 @@ def _custom_vjp(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[V
 
     def forward(*primals: Any) -> tuple[list[Value], Any]:
         context, args = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-        perturbed = [i for i, arg in enumerate(primals[1]) if arg.perturbed]
+        perturbed = [
+            i
+            for i, arg in enumerate(primals[1])
+            if arg.perturbed and not isinstance(args[i], jax.Ref)
+        ]
         results, pullback = _forward_half(
             bare.with_context(context), op, args, perturbed, jax.vjp, call
         )

@@ -155,7 +155,7 @@ def no_match(index: int, rule: Rule, candidates: Sequence[Candidate]) -> NoMatch
     if (selector.substrings or selector.regexes) and not any("/" in name for name in names):
         lines.append("No op has a scope; name parts of a function with jax.named_scope.")
     opcodes = sorted({candidate.opcodes[0] for candidate in candidates})
-    for word in sorted(selector.opcodes.difference(opcodes)):
+    for word in sorted(selector.opcodes.difference(opcodes)) if opcodes else ():
         lines.append(f"Opcodes nearest to {word!r}: {', '.join(nearest_names(word, opcodes))}.")
     lines.append(f"Its floating-point opcodes: {', '.join(opcodes) or 'none'}.")
     lines.append("If the rule may select nothing, set optional: true.")

@@ -338,6 +338,8 @@ def test_a_custom_vjp_may_save_a_ref_for_its_backward_rule():
     f = mp.reduce_precision(tap, MULTIPLY)
     gradient = jax.grad(lambda x: (f(stash, x) ** 2).sum())(X)
     assert_same([stash[...], gradient], [2 * EXPECTED, np.float32(1.7) * (2 * EXPECTED)])
+    with_own_ref = mp.reduce_precision(lambda x: tap(jax.new_ref(jnp.zeros(4)), x), MULTIPLY)
+    assert_same(jax.grad(lambda x: (with_own_ref(x) ** 2).sum())(X), gradient)
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
