@@ -45,6 +45,12 @@ class Dispatcher:
         try:
             runner = self._find(call)
         except TypeError as error:
+            for place, value in call.static.items():
+                if isinstance(value, jax.core.Tracer):
+                    raise TypeError(
+                        f"Argument {place!r} of {self.store.name} is static, but an outer "
+                        "transform traces it. Make it static there too."
+                    ) from error
             raise TypeError(
                 f"An argument of {self.store.name} is static or is no array, so it must be "
                 f"hashable: {error}. Pass a tuple for a list, or a frozen dataclass."

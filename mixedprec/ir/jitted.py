@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 
@@ -11,9 +12,18 @@ from mixedprec.ir.tracing import StaticArguments, replaced
 
 _JITTED = type(jax.jit(lambda: None))
 
+Options: TypeAlias = dict[str, tuple[Any, ...]]
+# Not an attribute, which functools.wraps would copy to a wrapper that is not jitted.
+_stand_ins: weakref.WeakKeyDictionary[Any, Callable[..., Options]] = weakref.WeakKeyDictionary()
+
+
+def stand_in_for_jit(fun: Callable[..., Any], options_of: Callable[..., Options]) -> None:
+    """Let `fun` count as jitted, with the options that `options_of(args, kwargs)` gives."""
+    _stand_ins[fun] = options_of
+
 
 def is_jitted(fun: object) -> bool:
-    return isinstance(fun, _JITTED)
+    return isinstance(fun, _JITTED) or (inspect.isfunction(fun) and fun in _stand_ins)
 
 
 def split_method(fun: Any) -> tuple[Callable[..., Any], Any] | None:
@@ -58,10 +68,12 @@ def static_arguments(fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def inherited_options(
     fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, tuple[Any, ...]]:
+) -> Options:
     """The options that make an outer jit treat this call's arguments as the jitted `fun` does."""
+    if not isinstance(fun, _JITTED):
+        return _stand_ins[fun](args, kwargs)
     static = static_arguments(fun, args, kwargs)
-    by_position, by_name = fun.trace(*args, **kwargs).args_info  # type: ignore[attr-defined]
+    by_position, by_name = fun.trace(*args, **kwargs).args_info
     traced = [position for position in range(len(args)) if position not in static.positions]
 
     def donated(info: Any) -> bool:

@@ -7,7 +7,13 @@ from typing import Any, Protocol
 
 import jax
 
-from mixedprec.ir.jitted import inherited_options, is_jitted, split_method
+from mixedprec.ir.jitted import (
+    Options,
+    inherited_options,
+    is_jitted,
+    split_method,
+    stand_in_for_jit,
+)
 from mixedprec.ir.tracing import StaticArguments, parameters_of
 
 ROUNDING_KEY = "rounding_key"
@@ -76,13 +82,17 @@ def transform(
 
     jits: dict[Hashable, Callable[..., Any]] = {}
 
+    def options_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
+        return inherited_options(fun, args, own_keywords(fun, kwargs))
+
     def call(*args: Any, **kwargs: Any) -> Any:
         form = (len(args), *kwargs) if kwargs else len(args)
         jitted = jits.get(form)
         if jitted is None:
-            options = inherited_options(fun, args, own_keywords(fun, kwargs))
+            options = options_of(args, kwargs)
             outer = jax.jit(rewritten(fun, rewrite, static.with_options(options)), **options)  # type: ignore[call-overload]
             jitted = jits.setdefault(form, outer)
         return jitted(*args, **kwargs)
 
+    stand_in_for_jit(call, options_of)
     return named_like(fun, call, uses_key)

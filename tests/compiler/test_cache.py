@@ -191,3 +191,9 @@ def test_lower_takes_abstract_arguments_and_caches_nothing():
     compiled = f.lower(jax.ShapeDtypeStruct((2,), np.float32)).compile()
     assert_same(compiled(ones(2)), cast(np.sin(ones(2))))
     assert counts(f) == (0, 0, 0, 0)
+
+
+def test_a_static_argument_that_an_outer_transform_traces_is_named():
+    f = mp.jit(lambda x, rate: x * rate, static_argnums=1)
+    with pytest.raises(TypeError, match=r"Argument 1 .* static there too"):
+        jax.jit(f)(1.0, 0.5)

@@ -360,3 +360,16 @@ def test_a_branch_on_a_float_names_the_argument_and_the_fix():
     for wrong in ({"static_argnames": "rat"}, {"static_argnums": 2}):
         with pytest.raises(ValueError, match="which are x, rate"):
             mp.reduce_precision(f, MULTIPLY, **wrong)
+
+
+@pytest.mark.parametrize("outer", [mp.reduce_precision, mp.jit])
+def test_stacked_wrappers_keep_the_static_and_donated_arguments_of_a_jit(outer):
+    def f(x, rate):
+        return inner(x) if rate > 0 else x
+
+    first = mp.reduce_precision(jax.jit(f, static_argnums=1, donate_argnums=0), MULTIPLY)
+    x = jnp.array(X)
+    second = outer(first, config=rule("OP_INPUTS", "multiply", format="float16"))
+    half = np.float16
+    assert_same(second(x, 0.5, rounding_key=None), cast(cast(X, half) * cast(1.7, half)))
+    assert x.is_deleted()
