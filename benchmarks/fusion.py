@@ -4,14 +4,12 @@ Both sides trace, lower and compile from nothing. The first run downloads the we
 """
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from harness import Row, parse_options, race, show
+from harness import Row, gpt2, parse_options, race, show
 
 import mixedprec as mp
 
@@ -27,9 +25,6 @@ RULES = (
 
 def rows(options: mp.CachingCompilerOptions) -> Iterator[Row]:
     """For each location, a row for one opcode and one for all. No cache option bears on them."""
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    import gpt2
-
     args = gpt2.load_model(), np.zeros((1, 128), np.int32)
 
     def compile_afresh(jit: Callable[..., Any]) -> None:

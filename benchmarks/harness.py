@@ -1,14 +1,21 @@
 """What the benchmark scripts share: side-by-side timing and the table of ratios."""
 
 import argparse
+import multiprocessing
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 from tabulate import tabulate
 
 import mixedprec as mp
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import gpt2 as gpt2
 
 
 class Row(NamedTuple):
@@ -42,6 +49,19 @@ def race(rivals: Mapping[str, Callable[[], object]], seconds: float = 1.0) -> di
         for name, call in rivals.items():
             best[name] = min(best[name], time_calls(call, counts[name]))
     return best
+
+
+def timed(action: Callable[[], object]) -> float:
+    """Seconds for one call."""
+    start = time.perf_counter()
+    jax.block_until_ready(action())
+    return time.perf_counter() - start
+
+
+def in_new_process(function: Callable[..., Any], *args: object) -> Any:
+    """`function(*args)`, where it finds no trace, executable or memory of an earlier run."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def duration(seconds: float) -> str:

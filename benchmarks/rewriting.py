@@ -1,20 +1,15 @@
 """What the rounding pass costs: its rewrite beside the compile, and its result beside hand work."""
 
-import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import Row, parse_options, race, show
+from harness import Row, gpt2, parse_options, race, show
 from jax import lax
 
 import mixedprec as mp
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import gpt2
 
 CONFIGS = {"bit counts": "OP_OUTPUTS=5,10:dot,tanh", "a format": "OP_OUTPUTS=float16:dot,tanh"}
 LONGEST_COMPILED = 10_000

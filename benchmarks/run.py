@@ -7,7 +7,16 @@ from harness import show
 
 import mixedprec as mp
 
-BENCHMARKS = ("rounding", "calls", "rewriting", "shortcut", "autocast", "fusion")
+BENCHMARKS = (
+    "rounding",
+    "calls",
+    "rewriting",
+    "shortcut",
+    "autocast",
+    "fusion",
+    "analysis",
+    "everything",
+)
 
 
 def main() -> None:

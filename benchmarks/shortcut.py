@@ -4,27 +4,20 @@ Each contender runs in a process of its own, so that none finds another's traces
 """
 
 import importlib.util
-import multiprocessing
 import os
 import resource
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import workloads
-from harness import Row, duration, parse_options, show
+from harness import Row, duration, gpt2, in_new_process, parse_options, show
 
 import mixedprec as mp
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import gpt2
 
 BATCHES = [workloads.random_tokens(n) for n in np.random.default_rng(0).permutation(128) + 1]
 OPTIMIZER = optax.adamw(1e-3)
@@ -132,11 +125,6 @@ def memory_over_shapes(options):
         if size % 500 == 0:
             peaks.append(round(peak_megabytes()))
     return peaks
-
-
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def rows(options: mp.CachingCompilerOptions) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Trains a small classifier, then shows its accuracy with its matmuls in each format."""
+"""Trains a small classifier, shows its accuracy in each format, and tunes a config for it."""
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,12 @@ def main():
     print(mp.explain(model, (params, x), "OP_INPUTS=float8_e4m3fn:dot;hidden"), end="\n\n")
     rows = [score("float32", None), *(score(f, f"OP_INPUTS={f}:dot") for f in FORMATS)]
     headers = "matmul operands", "accuracy", "error in the logits"
-    print(tabulate(rows, headers, disable_numparse=True))
+    print(tabulate(rows, headers, disable_numparse=True), end="\n\n")
+
+    tuned = mp.tune(model, (params, x), FORMATS, max_error=0.05)
+    print(tuned, end="\n\n")
+    print("{}: accuracy {}, error in the logits {}\n".format(*score("This config", tuned.config)))
+    print(tuned.config, end="")
 
 
 if __name__ == "__main__":

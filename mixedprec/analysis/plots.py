@@ -88,11 +88,12 @@ def frontier(
 ) -> "Figure":
     """Bits against error for every assignment that was run."""
     figure, axes = _canvas(7, 4.5)
-    axes.scatter(*np.array(tried).T, s=10, color=_GREY, alpha=0.5, linewidths=0, label="tried")
+    bits, errors = np.array(tried).T
+    axes.scatter(bits, errors, s=10, color=_GREY, alpha=0.5, linewidths=0, label="tried")
     axes.scatter(*np.array(list(uniform.values())).T, color=_BLUE, label="one format throughout")
     for name, point in uniform.items():
         axes.annotate(name, point, xytext=(5, 4), textcoords="offset points", fontsize=8)
-    axes.scatter(*chosen, s=160, color=_RED, marker="*", label="chosen", zorder=3)
+    axes.scatter(chosen.bits, chosen.error, s=160, color=_RED, marker="*", label="chosen", zorder=3)
     axes.axhline(budget, color=_RED, linestyle="--", linewidth=1, label="budget")
     if all(point.error > 0 for point in (*tried, Point(0, budget))):
         axes.set_yscale("log")

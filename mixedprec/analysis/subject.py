@@ -7,8 +7,7 @@ import jax
 
 from mixedprec.ir import jitted
 from mixedprec.ir.compat import Value
-from mixedprec.ir.models import layers, state
-from mixedprec.ir.tracing import Holes, StaticArguments, TracedCall, is_traced, trace_call
+from mixedprec.ir.tracing import StaticArguments, TracedCall, flatten_call, trace_call
 
 T = TypeVar("T")
 Batch = tuple[Any, ...]
@@ -53,11 +52,9 @@ class Subject(Generic[T]):
                 f"Each batch must be a tuple of all the function's arguments, like args, not a "
                 f"{type(batch).__name__}. For one more batch, write [(params, x)]."
             )
-        args, static = batch, self._static
-        if (bound := layers.split_model(self._fun)) is not None:
-            args, static = (bound[1], *args), static.after_self()
-        untraced, dynamic = static.split(args, self._kwargs)
-        leaves, arguments = Holes.punch(state.pack(dynamic)[0], is_traced)
+        _, leaves, arguments, untraced, _ = flatten_call(
+            self._fun, batch, self._kwargs, self._static
+        )
         if any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in leaves):
             raise TypeError("This report runs the function, so it needs real arrays as arguments.")
         types = untraced, arguments, list(map(jax.typeof, leaves))

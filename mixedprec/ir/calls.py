@@ -94,19 +94,26 @@ def _remat(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Value]
     return list(staged.out_tree.unflatten(results))
 
 
-def _shard_map(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Value]:
+def shard_map_like(op: Op, fun: Callable[[Any, list[Value]], Any]) -> Callable[..., Any]:
+    """Maps `fun(extra, operands) -> (results, extra)` as `op` does. Extras are replicated."""
     # A body traces only with its mesh axes bound, so go back in through the front door.
     params = op.eqn.params
-    mapped = jax.shard_map(
-        lambda context, args: inline(interpreter.with_context(context), op, args),
+    return jax.shard_map(
+        fun,
         mesh=params["mesh"],
         in_specs=(jax.P(), list(params["in_specs"])),
-        out_specs=list(params["out_specs"]),
+        out_specs=(list(params["out_specs"]), jax.P()),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )
+
+
+def _shard_map(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Value]:
+    mapped = shard_map_like(
+        op, lambda context, args: (inline(interpreter.with_context(context), op, args), None)
+    )
     # Jitted, because an eager shard_map compiles op by op and refuses some bodies.
-    return list((jax.jit(mapped) if compat.is_eager() else mapped)(interpreter.context, args))
+    return list((jax.jit(mapped) if compat.is_eager() else mapped)(interpreter.context, args)[0])
 
 
 CALL_RULES: dict[str, EnterRule] = {

@@ -1,7 +1,7 @@
 """Rebuilding scan, while and cond through their public front ends."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,22 +22,33 @@ def _scan(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Value]:
     consts, xs = args[:n_consts], args[n_consts + n_carries :]
     carried = body.jaxpr.invars[n_consts : n_consts + n_carries]
 
-    def step(carry: list[Value], x: tuple[Value, list[Value]]) -> tuple[list[Value], list[Value]]:
-        index, slices = x
+    def step(state: tuple[list[Value], Any], x: tuple[Value, list[Value]]) -> tuple[Any, Any]:
+        (carry, memory), (index, slices) = state, x
+        interpreter.remember(op, memory)
         results = interpreter.scan_step(op, index, consts, carry, slices)
-        return interpreter.settled(results[:n_carries], carried), results[n_carries:]
+        carry = interpreter.settled(results[:n_carries], carried)
+        return (carry, interpreter.recall(op)), results[n_carries:]
 
     # A position, not a counter: the reversed scan of a backward pass then sees the same indices.
     indices = lax.iota(jnp.int32, params["length"]) if interpreter.counts_steps else None
-    carry, ys = lax.scan(
+    first = interpreter.settled(args[n_consts : n_consts + n_carries], carried)
+    (carry, memory), ys = lax.scan(
         step,
-        interpreter.settled(args[n_consts : n_consts + n_carries], carried),
+        (first, interpreter.recall(op)),
         (indices, xs),
         length=params["length"],
         reverse=params["reverse"],
         unroll=params["unroll"],
     )
+    interpreter.remember(op, memory)
     return [*carry, *ys]
+
+
+class _WhileState(NamedTuple):
+    step: Value
+    carry: list[Value]
+    goes_on: Value
+    memory: Any
 
 
 def _while(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Value]:
@@ -45,45 +56,62 @@ def _while(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Value]
     start = len(args) - len(op.eqn.outvars)
     carried = op.eqn.outvars
     batched = bool(test.jaxpr.outvars[0].aval.shape)  # vmap leaves one predicate for each lane.
+    # The test's result is carried if the step needs it, or if the test must update the memory.
+    tests_in_step = batched or bool(interpreter.recall(op))
 
-    def run(part: Body, state: tuple[Value, list[Value]]) -> list[Value]:
-        index, carry = state
+    def run(part: Body, index: Value, carry: list[Value], atoms: Any) -> list[Value]:
         operands = [*args[:start], *carry]
-        return interpreter.at_step(index).run(part, [operands[i] for i in part.operands])
+        results = interpreter.at_step(index).run(part, [operands[i] for i in part.operands])
+        return interpreter.settled(results, atoms)
 
-    def goes_on(state: tuple[Value, list[Value]]) -> Value:
-        return interpreter.settled(run(test, state), test.jaxpr.outvars)[0]
+    def state_at(index: Value, carry: list[Value]) -> _WhileState:
+        goes_on = run(test, index, carry, test.jaxpr.outvars)[0] if tests_in_step else None
+        return _WhileState(index, carry, goes_on, interpreter.recall(op))
 
-    def step(state: tuple[Value, list[Value]]) -> tuple[Value, list[Value]]:
-        index, old = state
-        new = interpreter.settled(run(body, state), carried)
+    def condition(state: _WhileState) -> Value:
+        if tests_in_step:
+            return jnp.any(state.goes_on)
+        return run(test, state.step, state.carry, test.jaxpr.outvars)[0]
+
+    def step(state: _WhileState) -> _WhileState:
+        index, old, lanes, memory = state
+        interpreter.remember(op, memory)
+        new = run(body, index, old, carried)
         if batched:
-            lanes = goes_on(state)
             new = [
                 lax.select(lax.broadcast_in_dim(lanes, jnp.shape(a), range(lanes.ndim)), a, b)
                 for a, b in zip(new, old, strict=True)
             ]
-        return None if index is None else index + 1, new
+        return state_at(None if index is None else index + 1, new)
 
-    first = jnp.int32(0) if interpreter.counts_steps else None
-    state = first, interpreter.settled(args[start:], carried)
-    return lax.while_loop(lambda s: jnp.any(goes_on(s)) if batched else goes_on(s), step, state)[1]
+    index = jnp.int32(0) if interpreter.counts_steps else None
+    first = state_at(index, interpreter.settled(args[start:], carried))
+    last = lax.while_loop(condition, step, first)
+    interpreter.remember(op, last.memory)
+    return last.carry
 
 
 def _cond(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Value]:
-    def branch(body: Body) -> list[Value]:
-        return interpreter.settled(interpreter.run(body, args[1:]), op.eqn.outvars)
+    before = interpreter.recall(op)
+
+    def branch(body: Body) -> tuple[list[Value], Any]:
+        interpreter.remember(op, before)
+        results = interpreter.settled(interpreter.run(body, args[1:]), op.eqn.outvars)
+        return results, interpreter.recall(op)
 
     branches = [functools.partial(branch, body) for body in op.bodies]
     platforms = op.eqn.params.get("branches_platforms")
     if platforms is None:
-        return list(lax.switch(interpreter.settle(args[0], op.eqn.invars[0].aval), branches))
-    by_platform: dict[str, Any] = {
-        name: branch
-        for names, branch in zip(platforms, branches, strict=True)
-        for name in names or ("default",)
-    }
-    return list(lax.platform_dependent(**by_platform))
+        results, memory = lax.switch(interpreter.settle(args[0], op.eqn.invars[0].aval), branches)
+    else:
+        by_platform: dict[str, Any] = {
+            name: branch
+            for names, branch in zip(platforms, branches, strict=True)
+            for name in names or ("default",)
+        }
+        results, memory = lax.platform_dependent(**by_platform)
+    interpreter.remember(op, memory)
+    return list(results)
 
 
 def _cached(rule: EnterRule) -> EnterRule:

@@ -59,6 +59,13 @@ class Interpreter:
         """Hook: one iteration of a scan."""
         return self.at_step(index).run(op.bodies[0], [*consts, *carry, *slices])
 
+    def recall(self, op: Op) -> Any:
+        """Hook: arrays that the hooks update inside a loop or branch, which must carry them."""
+        return None
+
+    def remember(self, op: Op, memory: Any) -> None:
+        """Hook: take back what `recall` gave, as it stands in a body or after the op."""
+
     def cache_key(self, op: Op) -> Hashable | None:
         """Hook: all that the rewrite of a call depends on, but for its jaxprs, scope and types.
 

@@ -202,6 +202,26 @@ class TracedCall(NamedTuple):
         return [argument_name(self.fun, path) for path in self.arguments.paths()]
 
 
+class FlatCall(NamedTuple):
+    """A call taken apart: `leaves` are traced, and fill `arguments`."""
+
+    fun: Callable[..., Any]
+    leaves: list[Value]
+    arguments: Holes
+    untraced: dict[int | str, Any]
+    stateful: list[Any]
+
+
+def flatten_call(
+    fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], static: StaticArguments
+) -> FlatCall:
+    if (bound := layers.split_model(fun)) is not None:  # As an argument, a model gets its names.
+        fun, args, static = bound[0], (bound[1], *args), static.after_self()
+    untraced, dynamic = static.split(args, kwargs)
+    packed, stateful = state.pack(dynamic)
+    return FlatCall(fun, *Holes.punch(packed, is_traced), untraced, stateful)
+
+
 def trace_call(
     fun: Callable[..., Any],
     args: Sequence[Any],
@@ -211,11 +231,7 @@ def trace_call(
     share: bool = True,
 ) -> TracedCall:
     """Trace one call afresh. Leaves that are not traced pass through, in and out."""
-    if (bound := layers.split_model(fun)) is not None:  # As an argument, a model gets its names.
-        fun, args, static = bound[0], (bound[1], *args), static.after_self()
-    untraced, dynamic = static.split(args, kwargs)
-    packed, stateful = state.pack(dynamic)
-    leaves, arguments = Holes.punch(packed, is_traced)
+    fun, leaves, arguments, untraced, stateful = flatten_call(fun, args, kwargs, static)
     results: list[Holes] = []
     named: list[bool] = []
 

@@ -18,7 +18,12 @@ from mixedprec.ir.program import Body, Op, walk
 from mixedprec.ir.variation import Variation, find_variation
 from mixedprec.passes.selection import Placement, Selection
 
-_READ = ("input", "constant")
+
+def scaled_axes(placement: Placement, op: Op | None) -> tuple[int, ...]:
+    """The axes that a scale runs along: a matmul operand's contracted ones, or else the last."""
+    is_read = placement.side in ("input", "constant")
+    axes = contracted_axes(op, placement.position) if op and is_read else None
+    return (-1,) if axes is None else axes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,9 +78,8 @@ class RoundingPass(Interpreter):
     def round(self, placement: Placement, value: Value, op: Op | None) -> Value:
         """Apply one rounding to its value."""
         rounder = self.selection.rules[placement.rule].rounder
-        axes = contracted_axes(op, placement.position) if op and placement.side in _READ else None
         seed = self._seed(placement, value, op) if rounder.needs_seed else None
-        return rounder(value, axes=(-1,) if axes is None else axes, seed=seed)
+        return rounder(value, axes=scaled_axes(placement, op), seed=seed)
 
     def _round_all(
         self, placements: list[Placement], values: list[Value], op: Op | None = None

@@ -173,3 +173,25 @@ def test_the_shortcut_gives_the_same_results(program):
         assert "calls Python" in info.fallbacks[0]
     else:
         assert (info.padded_calls, info.fallbacks) == (1, ())
+
+
+def test_profile_runs_the_program_as_it_is(program):
+    fun, make_args, reference, _ = program
+
+    def observed(*args):
+        return jax.named_call(jnp.negative, name="result")(jax.tree.leaves(fun(*args))[0])
+
+    args = make_args(6)
+    report = mp.profile(observed, args, "float32")
+    rows = {row.name: row for row in report.rows}
+    assert any(row.opcode == "dot" for row in report.rows) and report.first_overflow is None
+    expected = jax.tree.leaves(reference(*args))[0]
+    assert -rows["result/neg"].min == pytest.approx(expected.max(), rel=1e-5)
+
+
+def test_a_tuned_config_has_the_error_that_it_reports(program):
+    fun, make_args, reference, _ = program
+    args = make_args(6)
+    found = mp.tune(fun, args, ["bfloat16"], max_error=0.05)
+    error = distance(mp.jit(fun, config=found.config)(*args), reference(*args))
+    assert found.mean_bits == 16 and found.error == pytest.approx(error, rel=0.01)

@@ -28,7 +28,7 @@ class Ledger(NamedTuple):
     @classmethod
     def empty(cls, rows: int, depth: int) -> Self:
         zeros = jnp.zeros((rows, SUMS), jnp.uint32)
-        lowest = -jnp.iinfo(jnp.result_type(int)).max
+        lowest = -np.iinfo(jnp.result_type(int)).max
         first = jnp.full((rows, 2, depth), NEVER, jnp.int32)
         return cls(jnp.full((rows, EXTREMES), lowest, int), zeros, zeros, first)
 

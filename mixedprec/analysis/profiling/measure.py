@@ -124,8 +124,8 @@ class Tally:
 
     @classmethod
     def of(cls, extremes: np.ndarray, sums: np.ndarray, aval: Any) -> Self:
-        is_complex = jnp.issubdtype(aval.dtype, jnp.complexfloating)
-        layout = layout_for(jnp.finfo(aval.dtype).dtype)
+        is_complex = aval.dtype.kind == "c"
+        layout = layout_for(np.finfo(aval.dtype).dtype if is_complex else aval.dtype)
         patterns = np.minimum(abs(extremes), layout.inf).astype(layout.int_dtype)
         high, low, smallest = np.copysign(patterns.view(layout.float_dtype), extremes).tolist()
         size = int(sums[RUNS]) * math.prod(aval.shape) * (1 + is_complex)

@@ -271,12 +271,12 @@ def _row(key: Any, findings: list[_Finding], source: str) -> ProfileRow:
 
 
 def _report(format: Format, recordings: dict[Recording, TracedCall]) -> Profile:
-    by_op, opaque = collections.defaultdict(list), {}
+    by_op, opaque = collections.defaultdict(list), set()
     for recording, call in recordings.items():
         for key, found in _findings(recording, call):
             by_op[key].append(found)
             if found.site and (found.site.op.hidden or found.site.op.unreadable):
-                opaque[key[0]] = None
+                opaque.add(key[0])
     definition = definition_of(call.fun)
     rows, overflows, nans = [], [], []
     for key, findings in by_op.items():
@@ -287,7 +287,7 @@ def _report(format: Format, recordings: dict[Recording, TracedCall]) -> Profile:
         overflows += its_overflows
         nans += its_nans
     rows.sort(key=_badness, reverse=True)
-    return Profile(format, tuple(rows), _first(overflows), _first(nans), tuple(opaque))
+    return Profile(format, tuple(rows), _first(overflows), _first(nans), tuple(sorted(opaque)))
 
 
 def _first(events: list[tuple[_Event, ProfileRow]]) -> ProfileRow | None:

@@ -14,11 +14,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from mixedprec.analysis.profiling.ledger import NEVER, Ledger
+from mixedprec.analysis.profiling.ledger import Ledger
 from mixedprec.analysis.profiling.measure import EXTREMES, NAN, Tally, measure
 from mixedprec.formats import Format
 from mixedprec.ir import compat
-from mixedprec.ir.calls import inline
+from mixedprec.ir.calls import inline, shard_map_like
 from mixedprec.ir.compat import Value
 from mixedprec.ir.interpreter import Interpreter
 from mixedprec.ir.program import Body, Op, holds_floats
@@ -26,7 +26,7 @@ from mixedprec.ir.program import Body, Op, holds_floats
 LOOPS = ("scan", "while")
 _COMPILED_WHOLE = (*LOOPS, "cond", "shard_map")
 # Their result has the same statistics as their operand.
-REARRANGES = frozenset("reshape squeeze transpose broadcast_in_dim rev copy stop_gradient".split())
+_REARRANGES = frozenset("reshape squeeze transpose broadcast_in_dim rev copy stop_gradient".split())
 
 # A result of an op, or with no op, an argument of the function.
 Place = tuple[Op | None, int]
@@ -82,7 +82,7 @@ class Recording:
                     self._plan(inner, places, depth)
             if is_call(op) or not (positions := _measurable(op.eqn.outvars)):
                 continue
-            if op.primitive in REARRANGES and not op.constants and op.eqn.invars[0] in known:
+            if op.primitive in _REARRANGES and not op.constants and op.eqn.invars[0] in known:
                 self.same_as[op, 0] = known[op.eqn.outvars[0]] = known[op.eqn.invars[0]]
             else:
                 self.measured[op] = positions
@@ -97,23 +97,12 @@ class Recording:
         recorder.run(self.body, args)
         for place, reading in recorder.readings.items():
             vector = np.asarray(reading, np.int64)
-            tally = Tally.of(vector[:EXTREMES], vector[EXTREMES:], self.aval(place))
-            moments = (
-                (batch,) if share else None for share in (tally.out_of_range, tally.share(NAN))
-            )
-            self._add(place, Record(tally, *moments))
+            self._add(place, vector[:EXTREMES], vector[EXTREMES:], [(batch,), (batch,)])
         for body, ledger in recorder.ledgers.items():
             extremes, sums, carries, first = (np.asarray(part, np.int64) for part in ledger)
             for row, place in enumerate(self.places[body]):
-                tally = Tally.of(extremes[row], sums[row] + (carries[row] << 32), self.aval(place))
-                moments = (
-                    (batch, *steps) if share and NEVER not in steps else None
-                    for steps, share in zip(
-                        first[row].tolist(), (tally.out_of_range, tally.share(NAN)), strict=True
-                    )
-                )
-                if tally.size:
-                    self._add(place, Record(tally, *moments))
+                moments = [(batch, *steps) for steps in first[row].tolist()]
+                self._add(place, extremes[row], sums[row] + (carries[row] << 32), moments)
 
     def record(self, place: Place) -> Record | None:
         """None if the place holds no floats, or never ran."""
@@ -123,8 +112,14 @@ class Recording:
         op, position = place
         return (op.eqn.outvars if op else self.body.jaxpr.invars)[position].aval
 
-    def _add(self, place: Place, record: Record) -> None:
-        self.records[place] = self.records[place].merge(record) if place in self.records else record
+    def _add(
+        self, place: Place, extremes: np.ndarray, sums: np.ndarray, moments: Sequence[Moment]
+    ) -> None:
+        tally = Tally.of(extremes, sums, self.aval(place))
+        overflow, nan = moments
+        new = Record(tally, overflow if tally.out_of_range else None, nan if sums[NAN] else None)
+        if tally.size:
+            self.records[place] = self.records[place].merge(new) if place in self.records else new
 
     def bodies_in(self, op: Op) -> Iterator[Body]:
         for body in op.bodies if is_call(op) else ():
@@ -134,24 +129,23 @@ class Recording:
                 yield from self.bodies_in(inner)
 
     def _run_whole(self, op: Op, args: list[Value]) -> tuple[list[Value], list[Ledger]]:
-        recorder = _Recorder(recording=self).with_new_refs(op)
-        return recorder.apply(op, args), recorder.read_refs()
+        recorder = _Recorder(recording=self, is_eager=False)
+        return recorder.apply(op, args), recorder.recall(op)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Recorder(Interpreter):
-    """Collects `readings`. Inside control flow, each body adds them to its ledger in `refs`.
+    """Collects `readings`. Inside control flow, each body adds them to its ledger.
 
     Attributes:
-        ledgers: Those of the control flow that has finished.
         steps: The indices of the enclosing loops.
-        axes: The manual mesh axes, along which the refs vary.
+        axes: The manual mesh axes, along which the ledgers vary.
     """
 
     recording: Recording
     readings: dict[Place, Value] = dataclasses.field(default_factory=dict)
     ledgers: dict[Body, Ledger] = dataclasses.field(default_factory=dict)
-    refs: dict[Body, Ledger] | None = None
+    is_eager: bool = True
     steps: tuple[Value, ...] = ()
     axes: frozenset[Any] = frozenset()
 
@@ -164,10 +158,10 @@ class _Recorder(Interpreter):
         if op.primitive not in _COMPILED_WHOLE:  # Nothing is differentiated, so calls are inlined.
             args = _constrained(args, op.eqn.params.get("in_shardings"))
             return _constrained(inline(self, op, args), op.eqn.params.get("out_shardings"))
-        if self.refs is None:
+        if self.is_eager:
             results, ledgers = self.recording.compiled(op)(args)
-            self.ledgers.update(zip(self.recording.bodies_in(op), ledgers, strict=True))
-            return results
+            self.remember(op, ledgers)
+            return list(results)
         return self._shard_map(op, args) if op.primitive == "shard_map" else self.enter(op, args)
 
     def run(self, body: Body, args: Sequence[Value], only: set[Op] | None = None) -> list[Value]:
@@ -191,25 +185,20 @@ class _Recorder(Interpreter):
         ordinal = -index if op.eqn.params["reverse"] else index
         return super().scan_step(op, ordinal, consts, carry, slices)
 
-    def with_new_refs(self, op: Op) -> Self:
-        recording = self.recording
-        refs = {
-            body: jax.tree.map(
-                lambda x: jax.new_ref(self._varying(x)),
-                Ledger.empty(len(recording.places[body]), recording.depths[body]),
-            )
-            for body in recording.bodies_in(op)
-        }
-        return dataclasses.replace(self, refs=refs)
+    def recall(self, op: Op) -> list[Ledger]:
+        return [
+            self.ledgers.get(body) or self._empty(body) for body in self.recording.bodies_in(op)
+        ]
 
-    def read_refs(self) -> list[Ledger]:
-        return [Ledger(*(ref[...] for ref in refs)) for refs in (self.refs or {}).values()]
+    def remember(self, op: Op, memory: list[Ledger]) -> None:
+        self.ledgers.update(zip(self.recording.bodies_in(op), memory, strict=True))
+
+    def _empty(self, body: Body) -> Ledger:
+        empty = Ledger.empty(len(self.recording.places[body]), self.recording.depths[body])
+        return Ledger(*map(self._varying, empty))
 
     def _post(self, body: Body, ledger: Ledger) -> None:
-        assert self.refs is not None
-        refs: Any = self.refs[body]
-        for ref, value in zip(refs, Ledger(*(ref[...] for ref in refs)).merge(ledger), strict=True):
-            ref[...] = value
+        self.ledgers[body] = self.ledgers[body].merge(ledger) if body in self.ledgers else ledger
 
     def _varying(self, x: Value) -> Value:
         missing = tuple(self.axes - compat.varying_axes(x))
@@ -217,23 +206,15 @@ class _Recorder(Interpreter):
 
     def _shard_map(self, op: Op, args: list[Value]) -> list[Value]:
         # Shards may take different branches, so they keep their own books until they are done.
-        params = op.eqn.params
-        axes = tuple(sorted(params["newly_manual_axes"], key=str))
+        axes = tuple(sorted(op.eqn.params["newly_manual_axes"], key=str))
 
         def run(steps: tuple[Value, ...], args: list[Value]) -> tuple[list[Value], list[Ledger]]:
-            varying = self.axes.union(axes) if params["check_vma"] else frozenset()
-            local = dataclasses.replace(self, steps=steps, axes=varying).with_new_refs(op)
+            varying = self.axes.union(axes) if op.eqn.params["check_vma"] else frozenset()
+            local = dataclasses.replace(self, steps=steps, axes=varying, ledgers={})
             results = inline(local, op, args)
-            return results, [ledger.across_shards(axes) for ledger in local.read_refs()]
+            return results, [ledger.across_shards(axes) for ledger in local.recall(op)]
 
-        results, ledgers = jax.shard_map(
-            run,
-            mesh=params["mesh"],
-            in_specs=(jax.P(), list(params["in_specs"])),
-            out_specs=(list(params["out_specs"]), jax.P()),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )(self.steps, args)
+        results, ledgers = shard_map_like(op, run)(self.steps, args)
         for body, ledger in zip(self.recording.bodies_in(op), ledgers, strict=True):
             self._post(body, ledger)
         return list(results)

@@ -18,7 +18,7 @@ from mixedprec.config import (
 )
 from mixedprec.formats import Format, Rounder
 from mixedprec.formats.format import FormatLike
-from mixedprec.ir.operands import contracted_axes
+from mixedprec.passes.rounding import scaled_axes
 from mixedprec.ir.program import Body, Op, walk
 from mixedprec.passes.selection import Placement, Selection
 
@@ -39,7 +39,7 @@ class Choice(NamedTuple):
 
 
 def read_choices(
-    formats: Iterable[FormatChoice], opcodes: str | Iterable[str], location: str | int
+    formats: Iterable[FormatChoice], opcodes: str | Iterable[str], location: Any
 ) -> list[Choice]:
     single = isinstance(formats, str | Format | HloReducePrecisionOptions)
     opcodes = [opcodes] if isinstance(opcodes, str) else list(opcodes)
@@ -88,22 +88,13 @@ class _Exactly(Selector):
         return name in self.names and super().matches(name, opcodes, backward)
 
 
-def scaled_axes(placement: Placement, op: Op | None) -> tuple[int, ...]:
-    axes = (
-        contracted_axes(op, placement.position)
-        if op and placement.side in ("input", "constant")
-        else None
-    )
-    return (-1,) if axes is None else axes
-
-
 class _Operand(NamedTuple):
-    """A value that a layer rounds, `count` times in one call."""
+    """A value that a layer rounds, `runs` times in one call."""
 
     name: str
     aval: Any
     axes: tuple[int, ...]
-    count: int
+    runs: int
 
 
 def _operands(body: Body, rule: Rule) -> Iterator[_Operand]:
@@ -183,7 +174,7 @@ class Layers:
         """The bits that those numbers take, with their scales, rounded or as they are."""
         if rounder is None:
             return sum(
-                o.count * math.prod(o.aval.shape) * 8 * o.aval.dtype.itemsize
+                o.runs * math.prod(o.aval.shape) * 8 * o.aval.dtype.itemsize
                 for o in self._of(layer)
             )
         return sum(_copies(o) * rounder.storage_bits(o.aval.shape, o.axes) for o in self._of(layer))
@@ -193,7 +184,7 @@ class Layers:
 
 
 def _copies(operand: _Operand) -> int:
-    return operand.count * (2 if operand.aval.dtype.kind == "c" else 1)
+    return operand.runs * (2 if operand.aval.dtype.kind == "c" else 1)
 
 
 def config_for(selected: Iterable[tuple[Choice, Collection[str]]], names: Sequence[str]) -> Config:
@@ -214,14 +205,14 @@ def config_for(selected: Iterable[tuple[Choice, Collection[str]]], names: Sequen
     return load_config(config)
 
 
-def _prefixes(ours: Collection[str], others: Sequence[str]) -> tuple[list[str], list[str]]:
+def _prefixes(ours: Collection[str], others: Collection[str]) -> tuple[list[str], list[str]]:
     """The shortest paths that are in our names and in no other, and the names that have none."""
-    haystack, found, left_over = "\n".join(others), {}, []
+    haystack, found, left_over = "\n".join(others), [], []
     for name in ours:
         ends = [slash.end() for slash in re.finditer("/", name)] + [len(name)]
         prefix = next((name[:end] for end in ends if name[:end] not in haystack), None)
         if prefix is None:
             left_over.append(name)
         else:
-            found[prefix] = None
-    return list(found), left_over
+            found.append(prefix)
+    return list(dict.fromkeys(found)), left_over

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mixedprec.analysis.search.error import MeanMetric, Metric, RelativeL2
-from mixedprec.analysis.search.layers import Choice, Groups, Layers, scaled_axes
+from mixedprec.analysis.search.layers import Choice, Groups, Layers
 from mixedprec.analysis.subject import Batch, Subject
 from mixedprec.compiler.cost import cost_of
 from mixedprec.config import Config, parse_rules
@@ -16,7 +16,7 @@ from mixedprec.formats import Rounder, round_selected
 from mixedprec.ir.compat import Value
 from mixedprec.ir.program import Op
 from mixedprec.ir.tracing import TracedCall
-from mixedprec.passes.rounding import RoundingPass
+from mixedprec.passes.rounding import RoundingPass, scaled_axes
 from mixedprec.passes.selection import Placement, Selection
 
 # For each layer, the position of its format among the choices.

@@ -223,7 +223,7 @@ def _require_disjoint(layers: Layers) -> None:
 
 
 def _config(layers: Layers, choices: Sequence[Choice], columns: Columns) -> Config:
-    names = collections.defaultdict(list)
+    names: dict[int, list[str]] = collections.defaultdict(list)
     for members, column in zip(layers.members.values(), columns, strict=True):
         names[column] += members
     selected = ((choices[c - 1], dict.fromkeys(names[c])) for c in sorted(names) if c)
@@ -232,7 +232,7 @@ def _config(layers: Layers, choices: Sequence[Choice], columns: Columns) -> Conf
 
 def _nothing_meets(search: Search, layers: Sequence[str], names: Sequence[str]) -> ValueError:
     rounded = search.alone[:, 1:]
-    layer, column = np.unravel_index(rounded.argmin(), rounded.shape)
+    layer, column = divmod(int(rounded.argmin()), rounded.shape[1])
     closest = "Every format gives NaN or inf, or saves no bits."
     if math.isfinite(least := rounded[layer, column]):
         closest = (
