@@ -1,4 +1,4 @@
-"""A sharded training step. As a script, one of two processes that run it and print their results."""
+"""A sharded training step. As a script, one of two processes that run it together."""
 
 import json
 import sys

@@ -9,7 +9,7 @@ from mixedprec.ir.program import Body, Op, Site, holds_floats
 from mixedprec.passes.autocast import tables
 from mixedprec.passes.autocast.flow import SETTLED, Boundary, Decision, Flow, outer_boundary
 from mixedprec.passes.autocast.matmul import operand_dtypes
-from mixedprec.passes.autocast.nesting import is_settled
+from mixedprec.passes.marks import Mark
 from mixedprec.runtime import Type
 
 
@@ -74,7 +74,7 @@ def _rows(
 
 
 def _inner_reason(call: Op) -> str | None:
-    return SETTLED if is_settled(call) else None
+    return SETTLED if Mark.SETTLED.is_on(call) else None
 
 
 def _reason(flow: Flow, op: Op, decision: Decision) -> str:

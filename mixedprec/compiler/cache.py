@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -57,6 +57,17 @@ class Lru(Generic[K, V]):
             self._order.move_to_end(entry[0])
             return entry[1]
 
+    def toucher(self, key: K) -> Callable[[], None]:
+        """A function that makes `key` the most recently used, without hashing it again."""
+        token = self._entries.get(key, (None,))[0]
+
+        def touch() -> None:
+            with self._lock:
+                if token in self._order:
+                    self._order.move_to_end(token)
+
+        return touch
+
     def put(self, key: K, value: V) -> None:
         with self._lock:
             token = self._entries[key][0] if key in self._entries else object()
@@ -65,11 +76,6 @@ class Lru(Generic[K, V]):
             while len(self._entries) > self.capacity:
                 del self._entries[self._order.popitem(last=False)[1]]
                 self.evictions += 1
-
-    def discard(self, key: K) -> None:
-        with self._lock:
-            if key in self._entries:
-                del self._order[self._entries.pop(key)[0]]
 
     def items(self) -> list[tuple[K, V]]:
         """From the least to the most recently used."""

@@ -1,11 +1,13 @@
 """Finds or compiles the executable for a call."""
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
 
 from mixedprec.compiler.executable import Executable, WrongSignatureError
+from mixedprec.compiler.guesses import Guesses
 from mixedprec.compiler.pipeline import Convention, Pipeline
 from mixedprec.compiler.shortcut import Runner, Shortcut
 from mixedprec.compiler.signature import (
@@ -20,9 +22,6 @@ from mixedprec.compiler.store import Key, Store
 from mixedprec.ir import compat
 from mixedprec.ir.models import state
 
-# A wrong guess costs about what this many right ones save.
-_STREAK_BEFORE_GUESSING = 32
-
 
 class Dispatcher:
     """The cache of one `mixedprec.jit` function."""
@@ -32,7 +31,6 @@ class Dispatcher:
         self.store = Store(name, capacity)
         self.shortcut = Shortcut(pipeline, self.store) if use_shortcut else None
         self._context: Context | None = None
-        self._previous_id = self._streak = 0
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         convention = self.pipeline.convention(args, kwargs)
@@ -74,26 +72,22 @@ class Dispatcher:
         return self._compile_and_run(call, convention, pad=False)
 
     def _find(self, call: Call) -> Runner | None:
+        # Taken before the lookup, so that what is evicted meanwhile goes into a stale table.
+        guesses = self.store.guesses
         executable = self.store.executables.get(Key(call.signature))
         if executable is not None:
-            return lambda call: self._hit(executable, call)
-        self._streak, self.store.likeliest = 0, None
+            return functools.partial(self._hit, executable, guesses)
+        guesses.break_streak()
         return self.shortcut.find(call) if self.shortcut else None
 
-    def _hit(self, executable: Executable, call: Call) -> Any:
-        store = self.store
-        self._streak = self._streak + 1 if id(executable) == self._previous_id else 0
-        self._previous_id, store.likeliest = id(executable), None
+    def _hit(self, executable: Executable, guesses: Guesses, call: Call) -> Any:
         result = executable.call(*call.args, **call.kwargs)
-        store.hits += 1
-        if self._streak >= _STREAK_BEFORE_GUESSING:
-            self._streak = 0
-            self._guess_next_time(executable, call)
+        self.store.hits += 1
+        if call.is_changed or not compat.is_eager():
+            guesses.break_streak()
+        else:
+            guesses.learn(call.args, executable, self.store.executables, Key(call.signature))
         return result
-
-    def _guess_next_time(self, executable: Executable, call: Call) -> None:
-        if not call.is_changed and compat.is_eager():
-            self.store.promote(Key(call.signature), executable)
 
     def _compile_and_run(self, call: Call, convention: Convention, pad: bool) -> Any:
         store = self.store
@@ -117,6 +111,4 @@ class Dispatcher:
         try:
             return executable.call(*call.args, **call.kwargs)
         finally:
-            store.add(Key(call.signature), executable)
-            if len(store.executables) == 1:
-                self._guess_next_time(executable, call)
+            store.add(Key(call.signature), executable, runs_now and not call.is_changed)

@@ -91,7 +91,8 @@ class Executable:
 
     def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
         with placement(self.backend):
-            return traced.lower()
+            lowered: jax.stages.Lowered = traced.lower()
+        return lowered
 
     def compile(self, traced: jax.stages.Traced) -> None:
         """Compile ahead of the first call, which finds the result in JAX's own cache."""

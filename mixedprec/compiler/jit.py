@@ -144,7 +144,7 @@ def _compiled(pipeline: Pipeline, capacity: int, use_shortcut: bool) -> Jitted[.
     # A plain function binds as a method, and is the cheapest thing to call.
     def call(*args: Any, **kwargs: Any) -> Any:
         store = dispatcher.store
-        likeliest = store.likeliest
+        likeliest = store.guesses.likeliest or store.guesses.by_shapes(args)
         if likeliest is not None:
             guess.name = likeliest.logged_name
             try:
@@ -152,7 +152,7 @@ def _compiled(pipeline: Pipeline, capacity: int, use_shortcut: bool) -> Jitted[.
                 store.hits += 1
                 return result
             except (WrongSignatureError, TypeError):  # TypeError: a leaf that is no array.
-                store.likeliest = None
+                store.guesses.was_wrong(args, likeliest)
             finally:
                 guess.name = None
         return dispatcher(args, kwargs)

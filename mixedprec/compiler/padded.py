@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax import lax
 
 from mixedprec.compiler.cost import Cost, copy_cost, cost_of
 from mixedprec.compiler.executable import Executable
 from mixedprec.compiler.resize import Resizer
 from mixedprec.compiler.signature import Call, holds_frozen, thaw
 from mixedprec.compiler.store import Key
+from mixedprec.formats.array_types import typed_like
 from mixedprec.ir.compat import Value
 from mixedprec.ir.program import read_jaxpr
 from mixedprec.passes.padding import Binding, Outline, Plan, UnprovableError, run_padded
@@ -70,7 +70,7 @@ class PaddedExecutable(Executable):
     ) -> None:
         def run(binding: Binding, *leaves: Value) -> list[Value]:
             results = run_padded(plan, binding, leaves)
-            return [_typed_like(x, aval) for x, aval in zip(results, padded.outputs, strict=True)]
+            return [typed_like(x, aval) for x, aval in zip(results, padded.outputs, strict=True)]
 
         run.__name__ = run.__qualname__ = name
         # Padded arguments are copies, so donating them would gain the caller nothing.
@@ -79,14 +79,6 @@ class PaddedExecutable(Executable):
         kept = {name: options[name] for name in ("compiler_options",) if name in options}
         super().__init__(run, {**kept, "donate_argnums": donated}, backend)
         self.key, self.padded, self.plan, self.token = key, padded, plan, object()
-
-
-def _typed_like(x: Value, aval: Any) -> Value:
-    if jax.typeof(x).weak_type == aval.weak_type:
-        return x
-    return lax.convert_element_type_p.bind(
-        x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-    )
 
 
 class SizeRecord:

@@ -39,8 +39,9 @@ def freeze(tree: Any) -> Any:
     flags = traced_flags(tree, lambda leaf: is_array(leaf) or isinstance(leaf, _SCALARS))
     if all(flags):
         return tree
-    return structure.unflatten(
-        x if flag else Frozen(type(x), x) for x, flag in zip(leaves, flags, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        (x if flag else Frozen(type(x), x) for x, flag in zip(leaves, flags, strict=True)),
     )
 
 
@@ -135,6 +136,12 @@ class _Describers(dict[type, Any]):
 
 
 _describers = _Describers()
+_WITH_SHAPES = (_describe_array, _describe_host_value)
+
+
+def outer_shapes(args: tuple[Any, ...]) -> Hashable:
+    """The shapes of those arguments that are arrays themselves: a quick and rough signature."""
+    return tuple([x.shape for x in args if _describers[type(x)] in _WITH_SHAPES])
 
 
 class Call(NamedTuple):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mixedprec.compiler.cache import CacheInfo, KeyedLocks, Lru
 from mixedprec.compiler.executable import Executable
+from mixedprec.compiler.guesses import Guesses
 from mixedprec.compiler.signature import Signature
 
 logger = logging.getLogger("mixedprec")
@@ -24,17 +25,13 @@ class Key(NamedTuple):
 
 
 class Store:
-    """Replaced as a whole by `cache_clear`, so that calls in flight cannot corrupt the new one.
-
-    Attributes:
-        likeliest: The entry to call on a guess. It is always the most recently used one.
-    """
+    """Replaced as a whole by `cache_clear`, so that calls in flight cannot corrupt the new one."""
 
     def __init__(self, name: str, capacity: int) -> None:
         self.name = name
         self.executables: Lru[Key, Executable] = Lru(capacity)
         self.locks = KeyedLocks()
-        self.likeliest: Executable | None = None
+        self.guesses = Guesses()
         self.hits = self.misses = self.padded_calls = 0
         self.compile_seconds = 0.0
         self._fallbacks: Lru[str, None] = Lru(_FALLBACKS_KEPT)
@@ -50,18 +47,14 @@ class Store:
             with self.lock:
                 self.compile_seconds += elapsed
 
-    def add(self, key: Key, executable: Executable) -> None:
+    def add(self, key: Key, executable: Executable, is_likeliest: bool = False) -> None:
         executable.seal()
         with self.lock:
             self.misses += 1
-            self.likeliest = None
             self.executables.put(key, executable)
-
-    def promote(self, key: Key, executable: Executable) -> None:
-        """Make an entry the likeliest, unless another thread has evicted it."""
-        with self.lock:
-            if self.executables.get(key) is executable:
-                self.likeliest = executable
+            self.guesses = Guesses()
+            if is_likeliest and len(self.executables) == 1:
+                self.guesses.likeliest = executable
 
     def note_miss(self, cause: Callable[[], str]) -> None:
         if logger.isEnabledFor(logging.INFO):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mixedprec.formats.array_types import left_to_partitioner, typed_like
 from mixedprec.formats.noise import fold_seed
 
 ROUNDING_NAME = "mixedprec_round"
@@ -26,8 +27,10 @@ def as_equation(
     def straight_through(x: jax.Array, *operands: Any) -> jax.Array:
         if x.size == 0:
             return x
-        result = _sharded_like(x, functools.partial(_by_parts, round_real), *operands)
-        return _with_weak_type_of(x, result)
+        by_parts = functools.partial(_by_parts, round_real)
+        # Blocks may straddle explicit shards.
+        result = left_to_partitioner(by_parts, x, jax.typeof(x).sharding)(x, *operands)
+        return typed_like(result, jax.typeof(x))
 
     @straight_through.defjvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
@@ -43,16 +46,6 @@ def as_equation(
     return jax.jit(equation)
 
 
-def _sharded_like(x: jax.Array, fun: Callable[..., jax.Array], *operands: Any) -> jax.Array:
-    """`fun(x, *operands)`, left to the partitioner: blocks may straddle explicit shards."""
-    sharding = jax.typeof(x).sharding
-    if all(entry is None for entry in sharding.spec):
-        return fun(x, *operands)
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        fun = jax.sharding.auto_axes(fun, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
-        return fun(x, *operands)
-
-
 def _by_parts(
     round_real: Rounding, x: jax.Array, seed: jax.Array | None, *operands: jax.Array
 ) -> jax.Array:
@@ -61,15 +54,6 @@ def _by_parts(
     other_seed = None if seed is None else fold_seed(seed, 0)
     real = round_real(lax.real(x), seed, *operands)
     return lax.complex(real, round_real(lax.imag(x), other_seed, *operands))
-
-
-def _with_weak_type_of(x: jax.Array, result: jax.Array) -> jax.Array:
-    if not jax.typeof(x).weak_type:
-        return result
-    weak: jax.Array = lax.convert_element_type_p.bind(
-        result, new_dtype=x.dtype, weak_type=True, sharding=None
-    )
-    return weak
 
 
 def _identity_with_transpose(

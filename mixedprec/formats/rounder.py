@@ -84,6 +84,12 @@ class Rounder:
         """Whether an element's result depends on other elements (in the forward direction)."""
         return self.scaling is not None
 
+    @property
+    def ignores_scale(self) -> bool:
+        """Whether it rounds a float32 alike when that is multiplied by a power of two."""
+        exponent_bits = self.format.exponent_bits if self.format else (self.xla_bits or (0,))[0]
+        return self.is_scaled or exponent_bits >= 8
+
     def storage_bits(self, shape: Sequence[int], axes: Sequence[int] = (-1,)) -> float:
         """The bits that an array of this shape takes, with its scales."""
         size = math.prod(shape)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
+from jax.interpreters import ad
 
 from mixedprec.formats import is_float
 from mixedprec.ir.calls import EnterRule, inline
@@ -112,7 +113,7 @@ def _dense(tangent: Value) -> Value:
         return tangent
     if tangent.dtype == jax.dtypes.float0:
         return np.zeros(tangent.shape, tangent.dtype)
-    return jax.custom_derivatives.zero_from_primal(tangent)
+    return ad.zeros_like_aval(tangent.aval)
 
 
 def _custom_jvp(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Value]:
@@ -193,3 +194,4 @@ CUSTOM_RULES: dict[str, EnterRule] = {
     "custom_vjp_call": _custom_vjp,
     "custom_vmap_call": _custom_vmap,
 }
+CUSTOM_DERIVATIVES = CUSTOM_RULES.keys() - {"custom_vmap_call"}

@@ -3,12 +3,14 @@
 import dataclasses
 import zlib
 from collections.abc import Hashable, Sequence
-from typing import Self
+from typing import NoReturn, Self
 
+import jax
 from jax import lax
 from jax.extend.core import Literal, primitives
 
-from mixedprec.formats import fold_seed
+from mixedprec.config import NoMatchError
+from mixedprec.formats import fold_seed, is_float
 from mixedprec.ir import compat
 from mixedprec.ir.compat import Value
 from mixedprec.ir.interpreter import Interpreter
@@ -24,6 +26,19 @@ def scaled_axes(placement: Placement, op: Op | None) -> tuple[int, ...]:
     is_read = placement.side in ("input", "constant")
     axes = contracted_axes(op, placement.position) if op and is_read else None
     return (-1,) if axes is None else axes
+
+
+def _refusing_derivatives(results: list[Value], rule: str) -> list[Value]:
+    def refuse(*_: object) -> NoReturn:
+        raise NoMatchError(
+            f"{rule} rounds no gradient: all its ops lie under a custom derivative, such as that "
+            "of jax.nn.relu or of an autocast matmul. Wrap the function that calls jax.grad, and "
+            "select the backward ops with phase: BACKWARD."
+        )
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return [identity(x) if is_float(jax.typeof(x).dtype) else x for x in results]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +57,11 @@ class RoundingPass(Interpreter):
         self.selection.check(body)
         if self.counts_steps:
             number_ops(body)
-        return self.run(body, self._round_all(self.selection.on_parameters(body), list(args)))
+        results = self.run(body, self._round_all(self.selection.on_parameters(body), list(args)))
+        for index in self.selection.idle_gradients(body)[:1]:
+            if not (rule := self.selection.rules[index]).optional:
+                results = _refusing_derivatives(results, f"Rule {index + 1} ({rule})")
+        return results
 
     def apply(self, op: Op, args: list[Value]) -> list[Value]:
         placements = self.selection.on_op(op)

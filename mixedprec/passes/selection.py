@@ -6,12 +6,15 @@ from typing import Any, Literal, NamedTuple
 
 from jax.extend import core
 
-from mixedprec.config import Location, NoMatchError, Rule
+from mixedprec.config import ConfigError, Location, NoMatchError, Rule
 from mixedprec.formats import is_float, nearest_names
+from mixedprec.ir.custom_rules import CUSTOM_DERIVATIVES
 from mixedprec.ir.program import Body, Op, Site, holds_floats, walk
+from mixedprec.passes.marks import Mark
 
 # These write into a ref. Their output is the part that they wrote.
 REF_WRITES = ("swap", "addupdate")
+_MATMULS = frozenset({"dot", "convolution"})
 
 Side = Literal["parameter", "constant", "input", "output", "ref input", "ref output"]
 
@@ -88,6 +91,8 @@ class Selection:
                 used.update(placement.rule for placement in self.on_op(op))
                 if op.hidden or op.unreadable:
                     self._check_readable(op)
+                if not _MATMULS.isdisjoint(op.opcodes) and Mark.SCALED.is_on(op):
+                    self._check_scaled(op)
                 for inner in () if op.is_rounding else op.bodies:
                     used |= self.rules_used(inner)
             self._used[body] = frozenset(used)
@@ -112,6 +117,26 @@ class Selection:
                     f"{Site(op, ()).source}, whose body cannot be rewritten. To leave that op "
                     f'unrounded, add exclude_opname_substrings: "{op.primitive}" to the rule.'
                 )
+
+    def _check_scaled(self, op: Op) -> None:
+        for index, rule in self._on_inputs + self._on_outputs:
+            is_harmless = rule.rounder.ignores_scale and holds_floats(op.eqn.outvars[0])
+            if not is_harmless and rule.selector.matches(op.name, op.opcodes, op.scope.backward):
+                raise ConfigError(
+                    f"Rule {index + 1} ({rule}) selects {op.name!r}, which autocast runs on scaled "
+                    f"{op.eqn.invars[0].aval.dtype} operands, so the rule would meet other values "
+                    "than the function's own. Name that layer in keep, or autocast to bf16."
+                )
+
+    def idle_gradients(self, body: Body) -> list[int]:
+        """The rules with a `gradient_format` whose roundings all lie under custom derivatives."""
+        idle = {i for i in self.rules_used(body) if self.rules[i].rounder.gradient}
+        if idle:
+            idle.difference_update(at.rule for at in self.on_parameters(body))
+            for op, callers in walk(body):
+                if not any(caller.primitive in CUSTOM_DERIVATIVES for caller in callers):
+                    idle.difference_update(at.rule for at in self.on_op(op))
+        return sorted(idle)
 
 
 def _is_unused(var: Any) -> bool:

@@ -321,3 +321,30 @@ def test_export_with_a_symbolic_batch(dtype):
     fun = jax.jit(mp.autocast(jax.grad(lambda w, x: layer(x, w).sum()), dtype=dtype))
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), X.dtype)
     assert_same(jax.export.export(fun)(W, batch).call(W, X), fun(W, X))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: mp.autocast(f, dtype="bf16"), mp.reduce_precision(config="OP_OUTPUTS=8,7:multiply")],
+)
+def test_a_custom_vjp_with_an_unused_result(wrap):
+    f = jax.custom_vjp(lambda x: (x * 2, x * 3))
+    f.defvjp(lambda x: ((x * 2, x * 3), None), lambda _, g: (5 * g[0] + 7 * g[1],))
+    assert jax.grad(wrap(lambda x: f(x)[0]))(1.0) == 5
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp8", "int8"])
+def test_a_rule_never_rounds_scaled_values_as_if_they_were_real(dtype):
+    narrow, x = mp.autocast(jnp.matmul, dtype=dtype, mode="inference"), jnp.ones((4, 4))
+    with pytest.raises(mp.ConfigError, match="scaled"):
+        mp.jit(narrow, config="OP_OUTPUTS=5,10:dot,multiply")(x, x)
+    if dtype != "int8":
+        assert (mp.jit(narrow, config="OP_OUTPUTS=8,0:dot")(x[:, :3], 1.5 * x[:3]) == 4).all()
+
+
+def test_a_gradient_format_that_no_gradient_reaches_is_an_error():
+    rule = mp.HloReducePrecisionOptions(opcodes=["dot"], format="bf16", gradient_format="e5m2")
+    f = mp.jit(mp.autocast(lambda x: (x @ x).sum(), dtype="bf16"), config=rule)
+    assert f(jnp.ones((4, 4))) == 64
+    with pytest.raises(mp.NoMatchError, match="rounds no gradient"):
+        jax.grad(f)(jnp.ones((4, 4)))

@@ -197,3 +197,20 @@ def test_a_static_argument_that_an_outer_transform_traces_is_named():
     f = mp.jit(lambda x, rate: x * rate, static_argnums=1)
     with pytest.raises(TypeError, match=r"Argument 1 .* static there too"):
         jax.jit(f)(1.0, 0.5)
+
+
+def test_guesses_by_shape_stay_right_and_keep_the_order_of_use():
+    f = mp.jit(lambda x, scale: x * scale["by"], cache_capacity=3, use_shortcut=False)
+
+    def call(size, dtype="float32", by=2.0):
+        result = f(jnp.ones(size, dtype), {"by": by})
+        assert (result.shape, result.dtype, result[0]) == ((size,), dtype, by)
+
+    for by in (2.0, 3.0, 4.0):
+        for size in (1, 2, 3):
+            call(size, by=by)
+    call(1)
+    call(3, "float16")  # The same shape as a known entry. It evicts size 2.
+    for size, dtype in [(1, "float32"), (3, "float32"), (3, "float16")] * 3:
+        call(size, dtype)
+    assert f.cache_info()[:3] == (16, 4, 1)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from mixedprec.formats import Format
+from mixedprec.formats.array_types import left_to_partitioner
 from mixedprec.formats.carrier import widen
 from mixedprec.formats.grid import layout_for
 from mixedprec.formats.kernel import magnitude_of
@@ -49,16 +50,7 @@ def safe_patterns(format: Format, dtype: np.dtype[Any]) -> tuple[int, int]:
 @functools.partial(jax.jit, static_argnums=1)
 def measure(x: jax.Array, format: Format) -> jax.Array:
     """A reading of a non-empty float array. Bit patterns keep subnormals, which a CPU flushes."""
-    sharding = jax.typeof(x).sharding
-    if all(entry is None for entry in sharding.spec):
-        return _measure(x, format)
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        reading: jax.Array = jax.sharding.auto_axes(
-            functools.partial(_measure, format=format),
-            axes=sharding.mesh.explicit_axes,
-            out_sharding=jax.P(),
-        )(x)
-        return reading
+    return left_to_partitioner(functools.partial(_measure, format=format), x, jax.P())(x)
 
 
 def _measure(x: jax.Array, format: Format) -> jax.Array:

@@ -18,8 +18,8 @@ from mixedprec.config import (
 )
 from mixedprec.formats import Format, Rounder
 from mixedprec.formats.format import FormatLike
-from mixedprec.passes.rounding import scaled_axes
 from mixedprec.ir.program import Body, Op, walk
+from mixedprec.passes.rounding import scaled_axes
 from mixedprec.passes.selection import Placement, Selection
 
 Groups: TypeAlias = Mapping[str, str | Sequence[str]] | Sequence[str]

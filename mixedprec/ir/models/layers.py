@@ -59,7 +59,8 @@ def name_layers(copy: Any) -> bool:
     changed = False
     for path, module in list(_modules(copy)):
         if callable(module) and _original(type(module)) is None and not _is_wrapper(module):
-            object.__setattr__(module, "__class__", _named_class(type(module), path))
+            cls: type = type(module)
+            object.__setattr__(module, "__class__", _named_class(cls, path))
             changed = True
     return changed
 
@@ -98,7 +99,7 @@ def _named_class(cls: type, path: str) -> type:
         if name == "__call__" or _is_method(cls, name)
     }
     identity = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls)(cls.__name__, (cls,), {**methods, **identity, "__layer_path__": path})  # type: ignore[misc]
+    return type(cls)(cls.__name__, (cls,), {**methods, **identity, "__layer_path__": path})
 
 
 def _is_method(cls: type, name: str) -> bool:

@@ -46,7 +46,8 @@ def pack(tree: Any) -> tuple[Any, list[Any]]:
         return tree, []
     graph, state = _nnx().split(objects)
     packed = (_Packed(state.get(i, {}), None if i else graph) for i in range(len(objects)))
-    return structure.unflatten(next(packed) if is_stateful(x) else x for x in leaves), objects
+    leaves = [next(packed) if is_stateful(x) else x for x in leaves]
+    return jax.tree.unflatten(structure, leaves), objects
 
 
 class Unpacked:
@@ -61,7 +62,8 @@ class Unpacked:
             state = _nnx().State({i: each.state for i, each in enumerate(packed)})
             self._objects = _nnx().merge(packed[0].graph, state, copy=True)
             objects = iter(self._objects)
-            self.tree = structure.unflatten(next(objects) if _is_packed(x) else x for x in leaves)
+            leaves = [next(objects) if _is_packed(x) else x for x in leaves]
+            self.tree = jax.tree.unflatten(structure, leaves)
 
     def call(self, fun: Any, everything: bool = False) -> Any:
         """`fun(self.tree)`, with the variables that it changed, or with all, for `write_back`."""

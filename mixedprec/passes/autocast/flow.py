@@ -17,8 +17,8 @@ from mixedprec.config import Selector
 from mixedprec.ir.program import Body, Op, holds_floats
 from mixedprec.passes.autocast import origins, tables
 from mixedprec.passes.autocast.choice import Choice, choose
-from mixedprec.passes.autocast.nesting import is_settled
 from mixedprec.passes.autocast.origins import Origin
+from mixedprec.passes.marks import Mark
 from mixedprec.runtime import Plan, Type
 
 KEPT, SETTLED = "named in keep", "settled by an inner autocast"
@@ -98,13 +98,13 @@ class Flow:
 
     def spares(self, op: Op) -> str | None:
         """Why an op stays as written, if the user has asked for that."""
-        return SETTLED if is_settled(op) else KEPT if self.keeps(op) else None
+        return SETTLED if Mark.SETTLED.is_on(op) else KEPT if self.keeps(op) else None
 
     def opens(self, op: Op) -> bool:
         """Whether an op's bodies are looked into."""
         if not op.bodies or op.is_rounding:
             return False
-        return op.primitive not in tables.FRAGILE and not is_settled(op)
+        return op.primitive not in tables.FRAGILE and not Mark.SETTLED.is_on(op)
 
     def _enter(self, body: Body, operands: Sequence[Origin]) -> _Traced:
         return self._traced(body, tuple(operands[i] for i in body.operands))

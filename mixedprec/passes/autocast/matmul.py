@@ -24,6 +24,7 @@ from mixedprec.ir.operands import contracted_axes
 from mixedprec.ir.program import Op, read_jaxpr
 from mixedprec.passes.autocast.operands import cast, per_channel, per_tensor
 from mixedprec.passes.autocast.tables import MATMULS
+from mixedprec.passes.marks import Mark
 from mixedprec.runtime import Type, is_cpu
 
 
@@ -97,7 +98,8 @@ def _evaluate(*args: Value, product: Product) -> Value:
     operands, scales = zip(*map(per_tensor, args[:2], dtypes), strict=True)
     body = read_jaxpr(product.trace([jax.typeof(arg) for arg in args]))
     body = dataclasses.replace(body, ops=ancestors(body, body.jaxpr.outvars))
-    (result,) = _Accumulating().run(body, [*operands, *args[2:]])
+    with Mark.SCALED.on_new_ops(any(scale is not None for scale in scales)):
+        (result,) = _Accumulating().run(body, [*operands, *args[2:]])
     for scale in scales:
         result = result if scale is None else result * scale
     return cast(result, product.result)
@@ -106,7 +108,8 @@ def _evaluate(*args: Value, product: Product) -> Value:
 def _evaluate_int8(op: Op, *args: Value, product: Product) -> Value:
     summed = [contracted_axes(op, position) or () for position in (0, 1)]
     operands, scales = zip(*map(per_channel, args, summed), strict=True)
-    (total,) = op.bind(operands, preferred_element_type=jnp.dtype(jnp.int32))
+    with Mark.SCALED.on_new_ops():
+        (total,) = op.bind(operands, preferred_element_type=jnp.dtype(jnp.int32))
     result = cast(total, jnp.float32)
     sharding = jax.typeof(result).sharding  # The op's `out_sharding` may not be its operands'.
     for scale, axes in zip(scales, _result_axes(op, summed), strict=True):

@@ -22,7 +22,7 @@ def per_tensor(x: Value, dtype: Any) -> tuple[Value, Value | None]:
 
     The scale is a power of two, so it changes no digit. Infinities and NaNs don't affect it.
     """
-    binades = jnp.finfo(dtype).maxexp  # type: ignore[no-untyped-call]
+    binades = jnp.finfo(dtype).maxexp
     if binades > _BIAS or jnp.result_type(x) == dtype:
         return cast(x, dtype), None
     x = cast(x, jnp.float32)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mixedprec.formats.array_types import typed_like
 from mixedprec.ir import compat
 from mixedprec.ir.calls import inline
 from mixedprec.ir.compat import Value
@@ -17,10 +18,10 @@ from mixedprec.ir.interpreter import Interpreter
 from mixedprec.ir.program import Body, Op, holds_floats, read_jaxpr
 from mixedprec.passes.autocast.flow import Boundary, Decision, Flow
 from mixedprec.passes.autocast.matmul import Product, narrow_matmul
-from mixedprec.passes.autocast.nesting import settling
 from mixedprec.passes.autocast.operands import cast
 from mixedprec.passes.autocast.origins import Origin
 from mixedprec.passes.autocast.recompute import REPLAY, STRETCH, is_worth_saving, with_stretches
+from mixedprec.passes.marks import Mark
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class AutocastPass(Interpreter):
             pairs = zip(args, op.eqn.invars, strict=True)
             return op.bind([cast(x, jnp.bfloat16) if holds_floats(a) else x for x, a in pairs])
         if not decision.enters:
-            with settling(decision.kept):
+            with Mark.SETTLED.on_new_ops(decision.kept):
                 return op.bind(self.settled(args, op.eqn.invars))
         inner = dataclasses.replace(self, boundary=decision.boundary, decisions={})
         if op.primitive in CUSTOM_RULES:  # A rule outlives this call, so it must not hold on to it.
@@ -77,7 +78,7 @@ class AutocastPass(Interpreter):
     def settle(self, value: Value, aval: Any) -> Value:
         was_float32 = isinstance(aval, jax.core.ShapedArray) and aval.dtype == jnp.float32
         if was_float32 and jax.typeof(value).dtype == jnp.bfloat16:
-            return _convert_like(value, aval)
+            return typed_like(value, aval)
         return value
 
     def cache_key(self, op: Op) -> Hashable | None:
@@ -110,7 +111,7 @@ class AutocastPass(Interpreter):
             if not holds_floats(atom):
                 args[position] = cast(args[position], jnp.float32)
         result = narrow_matmul(op, args, product, self.linear)
-        return _convert_like(result, aval) if aval.weak_type and not decision.narrow else result
+        return typed_like(result, aval) if aval.weak_type and not decision.narrow else result
 
     def _activation(self, op: Op, args: list[Value]) -> list[Value]:
         """Run a function like relu on narrow values, with the derivative that it came with."""
@@ -124,9 +125,3 @@ class AutocastPass(Interpreter):
 
         call.defjvp(jvp)
         return list(call(*args))
-
-
-def _convert_like(value: Value, aval: Any) -> Value:
-    return lax.convert_element_type_p.bind(
-        value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-    )

@@ -14,8 +14,8 @@ from mixedprec.ir.compat import Value
 from mixedprec.ir.program import Body, walk
 from mixedprec.ir.tracing import Holes, StaticArguments, trace_call
 from mixedprec.passes.autocast.flow import Flow, outer_boundary
-from mixedprec.passes.autocast.nesting import settling
 from mixedprec.passes.autocast.rewrite import AutocastPass
+from mixedprec.passes.marks import Mark
 from mixedprec.passes.wrapping import transform
 from mixedprec.runtime import (
     ComputePrecision,
@@ -88,7 +88,7 @@ class Request:
         kwargs: dict[str, Any],
         static: StaticArguments,
     ) -> Any:
-        with settling(bool(self.settings.policy or self.settings.training_type)):
+        with Mark.SETTLED.on_new_ops(bool(self.settings.policy or self.settings.training_type)):
             return self._call(fun, args, kwargs, static)
 
     def _call(

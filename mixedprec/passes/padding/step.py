@@ -115,9 +115,8 @@ def identity_of(operation: str, dtype: np.dtype[Any]) -> Value:
         if dtype == np.bool_:
             return operation == "min"
         if jnp.issubdtype(dtype, jnp.integer):
-            return np.array(
-                getattr(ml_dtypes.iinfo(dtype), "min" if operation == "max" else "max"), dtype
-            )
+            limits = ml_dtypes.iinfo(dtype)
+            return np.array(limits.min if operation == "max" else limits.max, dtype)
         infinity = np.array(-np.inf if operation == "max" else np.inf).astype(dtype)
         require(np.isinf(infinity.astype(np.float32)), f"compares {dtype}, which has no infinity")
         return infinity
