@@ -1,6 +1,7 @@
 """`sweep` beside a compile for each configuration, and `profile` beside a plain run."""
 
 import functools
+import time
 from collections.abc import Iterator
 
 import jax
@@ -11,8 +12,9 @@ from harness import Row, gpt2, in_new_process, parse_options, race, show, timed
 
 import mixedprec as mp
 
-FORMATS = ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "mxfp6_e2m3", "mxfp4"]
-MORE_BATCHES = 4
+PLAIN = "bfloat16 float16 float8_e4m3fn float8_e5m2 float6_e3m2fn float4_e2m1fn".split()
+WITH_MX = [*PLAIN[:4], "mxfp6_e2m3", "mxfp4"]
+SAMPLE = 10
 
 
 def transformer(batch):
@@ -24,10 +26,10 @@ def distilgpt2(length):
     return gpt2.logits, (gpt2.load_model(), gpt2.tokenize(gpt2.english_text(), length, 1))
 
 
-def with_sweep(model):
+def with_sweep(model, formats):
     fun, args = model()
     reports = []
-    return timed(lambda: reports.append(mp.sweep(fun, args, FORMATS))), reports[0].rows
+    return timed(lambda: reports.append(mp.sweep(fun, args, formats))), reports[0].rows
 
 
 def compiling_each(model, rows):
@@ -38,47 +40,50 @@ def compiling_each(model, rows):
         exact = jax.jit(fun)(*args)
         rules = (f"OP_INPUTS={row.format}:dot;{row.layer}/" for row in rows)
         errors = [float(distance(mp.jit(fun, config=rule)(*args), exact)) for rule in rules]
+        errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
         np.testing.assert_allclose(errors, [row.error for row in rows], rtol=0.02)
 
     return timed(run)
 
 
-def first_call(model, is_profiled):
+def first_call(model, how):
     fun, args = model()
-    return timed(lambda: mp.profile(fun, args).format if is_profiled else jax.jit(fun)(*args))
+    runs = {"profile": lambda *args: mp.profile(fun, args), "jit": jax.jit(fun), "eager": fun}
+    return timed(lambda: runs[how](*args))
 
 
-def profile_rows(name, model):
-    ours, theirs = (in_new_process(first_call, model, flag) for flag in (True, False))
-    yield Row(f"profile {name}, first call", "jax.jit, first call", ours, theirs, "<= 4")
+def profile_rows(name, model, batches):
+    first = {how: in_new_process(first_call, model, how) for how in ("profile", "jit", "eager")}
     fun, args = model()
-    plain = jax.jit(fun)
-    times = race(
-        {
-            "one": lambda: mp.profile(fun, args).format,
-            "more": lambda: mp.profile(fun, args, batches=[args] * MORE_BATCHES).format,
-            "plain": lambda: plain(*args),
-        }
-    )
-    further = (times["more"] - times["one"]) / MORE_BATCHES
-    yield Row(f"profile {name}, again", "jax.jit, compiled", times["one"], times["plain"])
-    yield Row(
-        f"profile {name}, each more batch", "jax.jit, compiled", further, times["plain"], "<= 4"
-    )
+    jitted, starts = jax.jit(fun), []
+
+    def clocked():
+        for _ in range(batches):
+            starts.append(time.perf_counter())
+            yield args
+
+    mp.profile(fun, args, batches=clocked())
+    early, late = np.diff(starts)[:SAMPLE].min(), np.diff(starts)[-SAMPLE:].min()
+    plain = race({"jit": lambda: jitted(*args), "eager": lambda: fun(*args)})
+    for how in plain:
+        yield Row(f"profile {name}, first call", f"{how} run", first["profile"], first[how], "<= 4")
+        yield Row(f"profile {name}, an early batch", f"{how} run", early, plain[how], "<= 4")
+    if batches > 2 * SAMPLE:
+        yield Row(f"profile {name}, batch {batches}", "jit run", late, plain["jit"], "<= 4")
 
 
 def rows(options: mp.CachingCompilerOptions) -> Iterator[Row]:
     """No cache option bears on these."""
-    for batch in (8, 256):
-        yield from profile_rows(
-            f"transformer, batch {batch}", functools.partial(transformer, batch)
-        )
-    yield from profile_rows("DistilGPT-2, 256 tokens", functools.partial(distilgpt2, 256))
-    for name, model, target in (
-        ("transformer", functools.partial(transformer, 8), "<= 0.067"),
-        ("DistilGPT-2, 32 tokens", functools.partial(distilgpt2, 32), ""),
+    small, large = (functools.partial(transformer, batch) for batch in (8, 256))
+    yield from profile_rows("transformer, batch of 8", small, 400)
+    yield from profile_rows("transformer, batch of 256", large, 120)
+    yield from profile_rows("DistilGPT-2, 256 tokens", functools.partial(distilgpt2, 256), SAMPLE)
+    for name, model, formats, target in (
+        ("transformer, six plain formats", small, PLAIN, "<= 0.067"),
+        ("transformer, two of six MX", small, WITH_MX, "<= 0.067"),
+        ("DistilGPT-2, 32 tokens", functools.partial(distilgpt2, 32), PLAIN, ""),
     ):
-        ours, found = in_new_process(with_sweep, model)
+        ours, found = in_new_process(with_sweep, model, formats)
         theirs = in_new_process(compiling_each, model, found)
         yield Row(f"sweep {name}, {len(found)} rows", "compiling each", ours, theirs, target)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import workloads
 from harness import Row, parse_options, race, show
 
 import mixedprec as mp
@@ -19,7 +20,12 @@ def add_ends(leaves, y):
 def rows(options: mp.CachingCompilerOptions) -> Iterator[Row]:
     for count in (2, 200):
         yield from compare(options, count)
-    yield from hot_and_alternating(options)
+    sizes = (8, 12, 20)
+    layer = lambda w, x: jnp.tanh(x @ w), jnp.ones((64, 64)), [jnp.ones((n, 64)) for n in sizes]
+    yield from hot_and_alternating(options, "one small layer", *layer)
+    tokens = [jnp.asarray(workloads.random_tokens(n)) for n in sizes]
+    transformer = workloads.transformer, workloads.transformer_params(), tokens
+    yield from hot_and_alternating(options, "transformer", *transformer)
 
 
 def compare(options, count):
@@ -38,20 +44,19 @@ def compare(options, count):
     yield Row(case, "jax.jit", times["rounded"], times["jax"], "<= 2")
 
 
-def hot_and_alternating(options):
-    def layer(w, x):
-        return jnp.tanh(x @ w)
-
-    w, batches = jnp.ones((64, 64)), [jnp.ones((size, 64)) for size in (16, 24, 40)]
-    plain, cached = jax.jit(layer), mp.jit(layer, config=options)
+def hot_and_alternating(options, name, fun, w, batches):
+    plain, cached = jax.jit(fun), mp.jit(fun, config=options)
+    times = race({"jax": lambda: plain(w, batches[0]), "jit": lambda: cached(w, batches[0])})
+    yield Row(f"{name}, a fixed size", "jax.jit", times["jit"], times["jax"], "<= 1.1")
     for x in batches:
-        for _ in range(2000):  # Enough for each size to earn its own executable.
-            cached(w, x)
+        padded_calls = None
+        while padded_calls != (padded_calls := cached.cache_info().padded_calls):
+            cached(w, x)  # Until the size has earned its own executable.
     times = race({"jax": lambda: plain(w, x), "jit": lambda: cached(w, x)})
-    yield Row("mp.jit, a size that became hot", "jax.jit", times["jit"], times["jax"], "<= 1.1")
+    yield Row(f"{name}, a size that became hot", "jax.jit", times["jit"], times["jax"], "<= 1.1")
     sizes = itertools.cycle(batches)
     times = race({"jax": lambda: plain(w, next(sizes)), "jit": lambda: cached(w, next(sizes))})
-    yield Row("mp.jit, three hot sizes in turn", "jax.jit", times["jit"], times["jax"])
+    yield Row(f"{name}, three hot sizes in turn", "jax.jit", times["jit"], times["jax"])
 
 
 if __name__ == "__main__":

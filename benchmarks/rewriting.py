@@ -12,7 +12,7 @@ from jax import lax
 import mixedprec as mp
 
 CONFIGS = {"bit counts": "OP_OUTPUTS=5,10:dot,tanh", "a format": "OP_OUTPUTS=float16:dot,tanh"}
-LONGEST_COMPILED = 10_000
+LONGEST_COMPILED = 1_000  # A compile grows faster than linearly, so this is the worst ratio.
 
 
 def chain(equations):

@@ -49,7 +49,7 @@ def _rows(
 ) -> Iterator[AutocastRow]:
     for op in body.ops:
         decision = Decision(()) if untouched else flow.layout(body, boundary).decisions[op]
-        for inner in () if op.is_rounding else op.bodies:
+        for inner in op.entered:
             reason = untouched or tables.FRAGILE.get(op.primitive) or _inner_reason(op)
             yield from _rows(flow, inner, decision.boundary, (*callers, op), reason)
         dtypes = [atom.aval.dtype for atom in op.eqn.invars if holds_floats(atom)]

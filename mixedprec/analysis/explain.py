@@ -197,6 +197,6 @@ def _rounding_rows(
                 yield row(at, op.name, "constant", f"input {at.position}", site)
             else:
                 yield row(at, op.name, op.opcodes[0], f"{at.side} {at.position}", site)
-        for body in () if op.is_rounding else op.bodies:
+        for body in op.entered:
             yield from result_rows(body, site)
     yield from result_rows(call.body, None)

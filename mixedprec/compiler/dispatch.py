@@ -49,7 +49,7 @@ class Dispatcher:
                         f"Argument {place!r} of {self.store.name} is static, but an outer "
                         "transform traces it. Make it static there too."
                     ) from error
-            raise TypeError(
+            raise ValueError(  # As from jax.jit.
                 f"An argument of {self.store.name} is static or is no array, so it must be "
                 f"hashable: {error}. Pass a tuple for a list, or a frozen dataclass."
             ) from error

@@ -143,7 +143,9 @@ def select_grid(grids: Sequence[Grid], index: jax.Array | int, layout: Layout) -
     """`grids[index]`. Parameters on which all agree stay static."""
     if len(set(grids)) == 1:
         return grids[0]
-    row = lax.dynamic_index_in_dim(jnp.asarray(grids, layout.int_dtype), index, keepdims=False)
+    row = lax.dynamic_index_in_dim(
+        jnp.asarray(grids, layout.int_dtype), index, keepdims=False, allow_negative_indices=False
+    )
     return Grid._make(
         values[0] if len(set(values)) == 1 else row[column]
         for column, values in enumerate(zip(*grids, strict=True))

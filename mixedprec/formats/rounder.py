@@ -171,7 +171,9 @@ def _selecting_equation(
 
     def round_real(x: jax.Array, seed: jax.Array | None = None, *index: jax.Array) -> jax.Array:
         table = jnp.asarray(places, np.int32)
-        branch, member = lax.dynamic_index_in_dim(table, index[0] + 1, keepdims=False)
+        branch, member = lax.dynamic_index_in_dim(
+            table, index[0] + 1, keepdims=False, allow_negative_indices=False
+        )
         result: jax.Array = lax.switch(branch, [lambda x, *_: x, *branches], x, seed, member)
         return result
 

@@ -30,7 +30,7 @@ class Interpreter:
 
     def apply(self, op: Op, args: list[Value]) -> list[Value]:
         """Hook: evaluate one op. Calls and control flow go on to `enter`."""
-        return self.enter(op, args) if op.bodies and not op.is_rounding else op.bind(args)
+        return self.enter(op, args) if op.entered else op.bind(args)
 
     def constants(self, body: Body) -> Sequence[Value]:
         """Hook: the values of the arrays that a body closes over."""

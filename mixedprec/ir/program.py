@@ -60,6 +60,11 @@ class Op:
         """Whether this is one of our own roundings, which no rule selects or enters."""
         return self.primitive == "jit" and self.eqn.params["name"] == ROUNDING_NAME
 
+    @property
+    def entered(self) -> tuple["Body", ...]:
+        """The bodies that hold the function's own ops."""
+        return () if not self.bodies or self.is_rounding else self.bodies
+
     def bind(self, args: Sequence[Value], **changes: Any) -> list[Value]:
         """Apply the primitive to new operands, optionally with some parameters changed."""
         primitive = self.eqn.primitive
@@ -118,9 +123,8 @@ def walk(body: Body, callers: tuple[Op, ...] = ()) -> Iterator[Site]:
     """Every op in program order, each call before its contents, once for each call site."""
     for op in body.ops:
         yield Site(op, callers)
-        if not op.is_rounding:
-            for inner in op.bodies:
-                yield from walk(inner, (*callers, op))
+        for inner in op.entered:
+            yield from walk(inner, (*callers, op))
 
 
 def holds_floats(atom: Any) -> bool:

@@ -108,7 +108,7 @@ class RoundingPass(Interpreter):
         return values
 
     def _evaluate(self, op: Op, args: list[Value]) -> list[Value]:
-        if not op.bodies or op.is_rounding:
+        if not op.entered:
             return op.bind(args)
         # A batching rule may hold other ops than the function that it stands for.
         if not (any(map(self.selection.rules_used, op.bodies)) or op.has_batching_rule):

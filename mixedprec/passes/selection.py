@@ -93,7 +93,7 @@ class Selection:
                     self._check_readable(op)
                 if not _MATMULS.isdisjoint(op.opcodes) and Mark.SCALED.is_on(op):
                     self._check_scaled(op)
-                for inner in () if op.is_rounding else op.bodies:
+                for inner in op.entered:
                     used |= self.rules_used(inner)
             self._used[body] = frozenset(used)
         return self._used[body]

@@ -258,3 +258,18 @@ def test_a_rounded_function_shows_its_roundings():
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("sized", [list, iter])
+def test_many_batches_are_compiled_whole_and_give_the_same_report(sized, compiles):
+    def f(x):
+        return lax.fori_loop(0, 2, lambda _, y: y * x, x + 1)
+
+    batches = sized([(np.float32([n / 16, 0]),) for n in range(1, 1000)])
+    report = mp.profile(f, (np.zeros(2, "f4"),), batches=batches)
+    x = np.arange(1000) / 16
+    too_large = (x + 1) * x * x >= 65520
+    first = report.first_overflow
+    assert (first.name, first.batch, first.iteration) == ("mul", too_large.argmax(), 1)
+    assert first.overflow == too_large.sum() / 4000 and row(report, "add").max == x[-1] + 1
+    assert "jit(_run)" in compiles

@@ -110,7 +110,7 @@ def test_a_changed_setting_is_never_served_stale():
 def test_equal_static_values_of_different_types_differ():
     f = exact_jit(lambda n: jnp.asarray(n), static_argnums=0)
     assert [f(n).dtype.kind for n in (1, 1.0, True, 1)] == ["i", "f", "b", "i"]
-    with pytest.raises(TypeError, match="hashable"):
+    with pytest.raises(ValueError, match="hashable"):
         f([1])
 
 

@@ -1,4 +1,4 @@
-"""Readings added up on the device, over the steps of loops and over shards."""
+"""Readings added up: on the device over loops and shards, and in NumPy over batches."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mixedprec.analysis.profiling.measure import EXTREMES, INF, MINUS_INF, NAN, SUMS, TOO_LARGE
+from mixedprec.ir.compat import Value
 
 NEVER = np.iinfo(np.int32).max
 
@@ -20,10 +21,10 @@ class Ledger(NamedTuple):
         first: The loop indices of the first overflow, then those of the first NaN, or `NEVER`.
     """
 
-    extremes: jax.Array
-    sums: jax.Array
-    carries: jax.Array
-    first: jax.Array
+    extremes: Value
+    sums: Value
+    carries: Value
+    first: Value
 
     @classmethod
     def empty(cls, rows: int, depth: int) -> Self:
@@ -33,23 +34,25 @@ class Ledger(NamedTuple):
         return cls(jnp.full((rows, EXTREMES), lowest, int), zeros, zeros, first)
 
     @classmethod
-    def of(cls, readings: Sequence[jax.Array], steps: Sequence[jax.Array]) -> Self:
-        table = jnp.stack(readings)
-        sums = table[:, EXTREMES:].astype(jnp.uint32)
+    def of(cls, table: Value, steps: Sequence[Value]) -> Self:
+        """The ledger of one run, from a row of readings for each value."""
+        xp = table.__array_namespace__()
+        sums = table[:, EXTREMES:].astype(np.uint32)
         overflows = sums[:, TOO_LARGE] | sums[:, INF] | sums[:, MINUS_INF]
-        happened = jnp.stack([overflows, sums[:, NAN]], 1)[..., None] > 0
-        first = jnp.where(happened, jnp.array(steps, jnp.int32), NEVER)
-        return cls(table[:, :EXTREMES], sums, jnp.zeros_like(sums), first)
+        happened = xp.stack([overflows, sums[:, NAN]], 1)[..., None] > 0
+        first = xp.where(happened, xp.array(steps, np.int32), NEVER)
+        return cls(table[:, :EXTREMES], sums, xp.zeros_like(sums), first)
 
     def merge(self, other: "Ledger") -> "Ledger":
+        xp = self.sums.__array_namespace__()
         sums = self.sums + other.sums
-        carries = self.carries + other.carries + (sums < self.sums).astype(jnp.uint32)
-        is_later = jnp.zeros(self.first.shape[:-1], bool)
+        carries = self.carries + other.carries + (sums < self.sums).astype(np.uint32)
+        is_later = xp.zeros(self.first.shape[:-1], bool)
         for level in reversed(range(self.first.shape[-1])):
             ours, theirs = self.first[..., level], other.first[..., level]
-            is_later = jnp.where(ours == theirs, is_later, ours > theirs)
-        first = jnp.where(is_later[..., None], other.first, self.first)
-        return Ledger(jnp.maximum(self.extremes, other.extremes), sums, carries, first)
+            is_later = xp.where(ours == theirs, is_later, ours > theirs)
+        first = xp.where(is_later[..., None], other.first, self.first)
+        return Ledger(xp.maximum(self.extremes, other.extremes), sums, carries, first)
 
     def across_shards(self, axes: tuple[str, ...]) -> "Ledger":
         """Inside a shard_map: the ledger of all shards, on each of them."""

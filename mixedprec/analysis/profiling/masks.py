@@ -11,7 +11,8 @@ import numpy as np
 from jax.extend import core
 
 from mixedprec.analysis.profiling.measure import INF, TOO_LARGE, Tally
-from mixedprec.analysis.profiling.recorder import Place, Recording, is_call
+from mixedprec.analysis.profiling.places import Place
+from mixedprec.analysis.profiling.recording import Recording
 from mixedprec.formats import Format
 from mixedprec.ir.program import Body, Op, holds_floats
 
@@ -50,11 +51,11 @@ class Origin(NamedTuple):
 def find_origins(recording: Recording) -> dict[Place, Origin]:
     tracker = _Tracker(recording)
     args = []
-    for position in range(len(recording.body.jaxpr.invars)):
-        record = recording.record((None, position))
+    for position in range(len(recording.places.body.jaxpr.invars)):
+        record = recording.records.get((None, position))
         args.append(_of_argument(record.tally, recording.format) if record else Origin())
         tracker.found[None, position] = args[-1]
-    tracker.visit(recording.body, args)
+    tracker.visit(recording.places.body, args)
     return tracker.found
 
 
@@ -108,7 +109,7 @@ class _Tracker:
             ]
 
         for op in body.ops:
-            results = (self.call if is_call(op) else self.leaf)(op, read(op.eqn.invars))
+            results = (self.call if op.entered else self.leaf)(op, read(op.eqn.invars))
             origins.update(zip(op.eqn.outvars, results, strict=True))
         return read(body.jaxpr.outvars)
 
@@ -126,7 +127,7 @@ class _Tracker:
     def leaf(self, op: Op, inputs: list[Origin]) -> list[Origin]:
         results = []
         for position in range(len(op.eqn.outvars)):
-            record = self.recording.record((op, position))
+            record = self.recording.records.get((op, position))
             results.append(_of_result(op, inputs, record.tally) if record else Origin())
             self.found[op, position] = results[-1]
         return results

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mixedprec.analysis import plots
 from mixedprec.analysis.profiling.masks import find_origins
 from mixedprec.analysis.profiling.measure import NAN, TOO_SMALL, Tally
-from mixedprec.analysis.profiling.recorder import LOOPS, Moment, Place, Recording, is_call
+from mixedprec.analysis.profiling.places import LOOPS, Place
+from mixedprec.analysis.profiling.recording import Moment, Recording
 from mixedprec.analysis.progress import progress
 from mixedprec.analysis.report import Report, Table, definition_of, short_source
 from mixedprec.analysis.subject import Batch, Subject, subject_statics
@@ -181,7 +182,9 @@ def profile(
     with progress("profile", "batches", total) as bar:
         for number, batch in enumerate(itertools.chain([args], batches)):
             recording, leaves = subject.bind(batch)
-            recording.add(leaves, number)
+            # Batches of several shapes might never repay a compile for each.
+            is_steady = total and number > 1 and len(recordings) == 1
+            recording.add(leaves, number, total - number - 1 if total and is_steady else 0)
             bar.update()
     return _report(format, recordings)
 
@@ -209,7 +212,7 @@ class _Finding(NamedTuple):
 
 def _findings(recording: Recording, call: TracedCall) -> Iterator[tuple[Any, _Finding]]:
     """Each place that ran, under a key that is the same for a batch of another shape."""
-    origins, sites = find_origins(recording), list(walk(recording.body))
+    origins, sites = find_origins(recording), list(walk(recording.places.body))
     ranks = {site.op: rank for rank, site in enumerate(sites)}
 
     def finding(place: Place, site: Site | None) -> _Finding | None:
@@ -220,19 +223,19 @@ def _findings(recording: Recording, call: TracedCall) -> Iterator[tuple[Any, _Fi
             path = [*loops, ranks[site.op] if site else -1]
             return _Event(tuple(itertools.chain(*zip(moment, path, strict=True))), moment)
 
-        if (record := recording.record(place)) is None:
+        if (record := recording.records.get(place)) is None:
             return None
         origin = origins[place]
         overflow = event(record.first_overflow if origin.overflowed and not origin.masked else None)
         nan = event(None if origin.is_constant else record.first_nan)
-        return _Finding(record.tally, site, recording.aval(place).dtype.name, overflow, nan)
+        return _Finding(record.tally, site, recording.places.aval(place).dtype.name, overflow, nan)
 
     for position, name in enumerate(call.argument_names()):
         if found := finding((None, position), None):
             yield (name, "parameter", False, 0), found
     repeats: collections.Counter[Any] = collections.Counter()
     for site in sites:
-        if not is_call(op := site.op):
+        if not (op := site.op).entered:
             name = op.scope.name("round") if op.is_rounding else op.name
             key = name, op.opcodes[0] if op.opcodes else "reduce-precision", op.scope.backward
             repeats[key] += 1

@@ -112,7 +112,7 @@ def _operands(body: Body, rule: Rule) -> Iterator[_Operand]:
     yield from (operand("parameter", at, None, ()) for at in selection.on_parameters(body))
     for op, callers in walk(body):
         yield from (operand(op.name, at, op, callers) for at in selection.on_op(op))
-        for inner in () if op.is_rounding else op.bodies:
+        for inner in op.entered:
             yield from results(inner, (*callers, op))
     yield from results(body, ())
 

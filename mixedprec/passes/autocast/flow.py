@@ -102,7 +102,7 @@ class Flow:
 
     def opens(self, op: Op) -> bool:
         """Whether an op's bodies are looked into."""
-        if not op.bodies or op.is_rounding:
+        if not op.entered:
             return False
         return op.primitive not in tables.FRAGILE and not Mark.SETTLED.is_on(op)
 

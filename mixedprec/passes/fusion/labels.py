@@ -52,7 +52,7 @@ class Labels:
             yield self._numbers[op], op.name, op.scope.backward, op.is_rounding
             yield wires(op.eqn.invars)
             places.update((var, len(places)) for var in op.eqn.outvars)
-            for inner in () if op.is_rounding else op.bodies:
+            for inner in op.entered:
                 yield from self._outline(inner)
         yield wires(body.jaxpr.outvars)
 
