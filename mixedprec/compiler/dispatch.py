@@ -19,7 +19,7 @@ from mixedprec.compiler.signature import (
     thaw,
 )
 from mixedprec.compiler.store import Key, Store
-from mixedprec.ir import compat
+from mixedprec.formats.eager import is_eager
 from mixedprec.ir.models import state
 
 
@@ -83,7 +83,7 @@ class Dispatcher:
     def _hit(self, executable: Executable, guesses: Guesses, call: Call) -> Any:
         result = executable.call(*call.args, **call.kwargs)
         self.store.hits += 1
-        if call.is_changed or not compat.is_eager():
+        if call.is_changed or not is_eager():
             guesses.break_streak()
         else:
             guesses.learn(call.args, executable, self.store.executables, Key(call.signature))
@@ -93,7 +93,7 @@ class Dispatcher:
         store = self.store
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return thaw(self.pipeline.function(convention)(*call.args, **call.kwargs))
-        runs_now = compat.is_eager()
+        runs_now = is_eager()
         executable = self.pipeline.executable(convention)
         with store.timing():
             traced = executable.trace(call.args, call.kwargs)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from mixedprec.compiler.signature import holds_frozen, thaw
-from mixedprec.ir import compat
+from mixedprec.formats.eager import is_eager
 from mixedprec.passes.wrapping import named_like
 from mixedprec.runtime import Backend, placement
 
@@ -65,7 +65,7 @@ class Executable:
 
         # JAX keeps executables for as long as the traced function lives, so each entry has its own.
         def traced_once(*args: Any, **kwargs: Any) -> Any:
-            if sealed.is_set() and not compat.is_eager():  # jax_debug_nans reruns eagerly.
+            if sealed.is_set() and not is_eager():  # jax_debug_nans reruns eagerly.
                 raise WrongSignatureError
             return fun(*args, **kwargs)
 

@@ -13,7 +13,7 @@ from jax.extend import core
 from mixedprec.compiler.executable import Executable
 from mixedprec.compiler.pipeline import Convention, Pipeline
 from mixedprec.config import ConfigError, Rule
-from mixedprec.ir import compat
+from mixedprec.formats.eager import is_eager
 from mixedprec.ir.tracing import trace_call
 from mixedprec.passes.fusion.hook import Plan, raising_no_match, require_hook
 from mixedprec.passes.fusion.labels import Labels
@@ -49,7 +49,7 @@ def outermost_only(call: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(call)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        if not compat.is_eager():
+        if not is_eager():
             raise ConfigError(
                 f"{call.__name__} has post-fusion rules, which are defined by the fusions of a "
                 "whole compiled program, but it was called under another transform (such as jit, "
@@ -74,7 +74,7 @@ def _marked(fun: Callable[..., Any], convention: Convention, plan: Plan) -> Call
     as_one_call = jax.jit(fun, **statics)
 
     def marked(*args: Any, **kwargs: Any) -> Any:
-        if compat.is_eager():  # jax_debug_nans, looking for the op at fault.
+        if is_eager():  # jax_debug_nans, looking for the op at fault.
             return fun(*args, **kwargs)
         with jax.disable_jit(False):
             call = trace_call(as_one_call, args, kwargs, convention.static)

@@ -14,7 +14,7 @@ from mixedprec.compiler.padded import PaddedExecutable, SizeRecord, Trace
 from mixedprec.compiler.pipeline import Convention, Pipeline
 from mixedprec.compiler.signature import Call, Kind, Shape, Signature, describe_padding
 from mixedprec.compiler.store import Key, Store
-from mixedprec.ir import compat
+from mixedprec.formats.eager import is_eager
 from mixedprec.passes.padding import Plan, UnprovableError
 from mixedprec.runtime.backend import device_for
 
@@ -37,7 +37,7 @@ class Shortcut:
     def find(self, call: Call) -> Runner | None:
         """How to run a size that has been proved, unless it has earned its own executable."""
         record = self.records.get(call.signature)
-        if record is None or record.is_hot or not compat.is_eager():
+        if record is None or record.is_hot or not is_eager():
             return None
         executable = self.store.executables.get(record.key)
         if isinstance(executable, PaddedExecutable) and executable.token is record.token:

@@ -49,10 +49,11 @@ def round_scaled(
     def round_groups(bits: jax.Array, over: tuple[int, ...], words: jax.Array | None) -> jax.Array:
         magnitude = magnitude_of(bits)
         finite = magnitude < layout_for(bits.dtype).inf
-        peak = _finite_peak(magnitude, over)
         if block_scale == "e8m0":
-            rounded = round_magnitude(magnitude, bits, _microscaled(grid, peak), rounding, words)
+            moved = _microscaled(grid, _finite_peak_exponent(magnitude, over))
+            rounded = round_magnitude(magnitude, bits, moved, rounding, words)
         else:
+            peak = _finite_peak(magnitude, over)
             peak = _two_level(peak) if block_scale == "e4m3" else peak
             rounded = _round_under_peak(bits, peak, grid, rounding, words)
         return jnp.where(finite, with_sign(rounded, bits, grid), bits)
@@ -86,13 +87,22 @@ def _finite_peak(magnitude: jax.Array, over: tuple[int, ...]) -> jax.Array:
     return peak(lifted, over, True)
 
 
-def _microscaled(grid: Grid, peak: jax.Array) -> Grid:
+def _finite_peak_exponent(magnitude: jax.Array, over: tuple[int, ...]) -> jax.Array:
+    """The exponent field of `_finite_peak`. In a narrow type, a block is one vector to reduce."""
+    layout = layout_for(magnitude.dtype)
+    # The field of inf and NaN wraps around to 0.
+    lifted = ((magnitude >> layout.mantissa_bits) + 1) & (layout.inf >> layout.mantissa_bits)
+    peak = lifted.astype(f"uint{layout.width // 4}").max(over, keepdims=True)
+    return peak.astype(layout.int_dtype) - 1
+
+
+def _microscaled(grid: Grid, peak_exponent: jax.Array) -> Grid:
     """The OCP rule: the scale is 2^(floor(log2(peak)) - the format's largest exponent).
 
     The grid moves and the values stay, which is exact even among the carrier's subnormals.
     """
-    layout = layout_for(peak.dtype)
-    power = (peak >> layout.mantissa_bits) - (grid.ceiling >> layout.mantissa_bits)
+    layout = layout_for(peak_exponent.dtype)
+    power = peak_exponent - (grid.ceiling >> layout.mantissa_bits)
     power = jnp.minimum(jnp.maximum(power, -_E8M0_LIMIT), _E8M0_LIMIT)
 
     def moved(pattern: Parameter) -> jax.Array:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import jax
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from mixedprec.formats.eager import is_eager
 from mixedprec.formats.format import FormatLike
 from mixedprec.formats.noise import seed_from_key
 from mixedprec.formats.rounder import Rounder, equation_for
 
-_ARRAYS = (jax.Array, jax.core.Tracer)
+_WORTH_WIDE_VECTORS = 2**14
+_array_types: set[type] = set()  # isinstance would add a twentieth to a small call.
 
 
 def round_to(
@@ -50,12 +53,15 @@ def round_to(
         448.0
     """
     name: Any = format  # Every dtype is hashable, though its type does not say so.
-    rounded, stochastic = _prepared(name, rounding, overflow, scaling, axis)
+    rounded, vectorised, stochastic = _prepared(name, rounding, overflow, scaling, axis)
+    is_array = type(x) in _array_types or _is_array(x)
+    if is_array and prod(x.aval.shape) >= _WORTH_WIDE_VECTORS and is_eager():  # type: ignore[union-attr]
+        rounded = vectorised
     if stochastic:
         if key is None:
             raise ValueError("Stochastic rounding needs a key: pass key=jax.random.key(0).")
-        return rounded(x if isinstance(x, _ARRAYS) else _as_array(x), key)
-    if isinstance(x, _ARRAYS):
+        return rounded(x if is_array else _as_array(x), key)
+    if is_array:
         return rounded(x)
     x = _as_array(x)
     dtype = np.dtype(type(x)) if isinstance(x, float | complex) else x.dtype
@@ -68,6 +74,12 @@ def round_to(
         return jnp.asarray(result.item() if type(x) in (float, complex) else result)
 
 
+def _is_array(x: object) -> bool:
+    if isinstance(x, jax.Array | jax.core.Tracer):
+        _array_types.add(type(x))
+    return type(x) in _array_types
+
+
 def _as_array(x: Any) -> Any:
     """Python's numbers count as floats; arrays keep their dtype."""
     if type(x) in (int, float, complex):
@@ -78,7 +90,7 @@ def _as_array(x: Any) -> Any:
                 f"round_to takes one array, not {type(x).__name__}. For a pytree, use jax.tree.map."
             )
         return array
-    if any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(x)):
+    if any(map(_is_array, jax.tree.leaves(x))):
         return jnp.asarray(x)
     array = np.asarray(x)
     return array.astype(float) if array.dtype.kind == "i" else array
@@ -87,14 +99,15 @@ def _as_array(x: Any) -> Any:
 @functools.lru_cache(maxsize=512, typed=True)
 def _prepared(
     format: Any, rounding: str, overflow: str | None, scaling: str | int | None, axis: Any
-) -> tuple[Callable[..., jax.Array], bool]:
-    """The jitted function for a set of options, and whether it takes a key."""
+) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array], bool]:
+    """The jitted function, the same for large arrays outside any trace, and if they take a key."""
     rounder = Rounder.of(format, rounding=rounding, overflow=overflow, scaling=scaling)
     equation = equation_for(rounder, axis if isinstance(axis, tuple) else (operator.index(axis),))
-    if not rounder.needs_seed:
-        return equation, False
 
     def round_stochastically(x: jax.Array, key: jax.Array) -> jax.Array:
         return equation(x, seed_from_key(key))
 
-    return jax.jit(round_stochastically), True
+    rounded = jax.jit(round_stochastically) if rounder.needs_seed else equation
+    # XLA's CPU backend leaves AVX-512 unused unless asked, which only an outermost jit can do.
+    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+    return rounded, jax.jit(rounded, compiler_options=options), rounder.needs_seed

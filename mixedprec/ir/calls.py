@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 
+from mixedprec.formats.eager import is_eager
 from mixedprec.ir import compat
 from mixedprec.ir.compat import Jaxpr, Value
 from mixedprec.ir.program import Op
@@ -113,7 +114,7 @@ def _shard_map(interpreter: "Interpreter", op: Op, args: list[Value]) -> list[Va
         op, lambda context, args: (inline(interpreter.with_context(context), op, args), None)
     )
     # Jitted, because an eager shard_map compiles op by op and refuses some bodies.
-    return list((jax.jit(mapped) if compat.is_eager() else mapped)(interpreter.context, args)[0])
+    return list((jax.jit(mapped) if is_eager() else mapped)(interpreter.context, args)[0])
 
 
 CALL_RULES: dict[str, EnterRule] = {

@@ -55,13 +55,6 @@ def varying_axes(value: Value) -> frozenset[Any]:
     return frozenset(jax.typeof(value).manual_axis_type.varying)
 
 
-def is_eager() -> bool:
-    """Whether an op bound now would run, as opposed to being traced."""
-    state = core.get_opaque_trace_state()
-    with jax.core.eval_context():
-        return bool(state == core.get_opaque_trace_state())
-
-
 def invalid_value_in_jit(error: Exception) -> str | None:
     """What a bound jit found, "nan" or "inf", if this is the private error that it then raises."""
     return error.args[-1] if type(error).__name__ == "InternalFloatingPointError" else None

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mixedprec.formats.array_types import typed_like
-from mixedprec.ir import compat
+from mixedprec.formats.eager import is_eager
 from mixedprec.ir.calls import inline
 from mixedprec.ir.compat import Value
 from mixedprec.ir.custom_rules import CUSTOM_RULES
@@ -47,7 +47,7 @@ class AutocastPass(Interpreter):
 
     def run(self, body: Body, args: Sequence[Value], only: set[Op] | None = None) -> list[Value]:
         decisions = self.flow.layout(body, self.boundary).decisions
-        if self.recomputes and only is None and not compat.is_eager():
+        if self.recomputes and only is None and not is_eager():
             body = with_stretches(body, decisions)
         # `only` would spare the matmuls with which a custom rule prepares its derivative.
         return Interpreter.run(dataclasses.replace(self, decisions=decisions), body, args)
