@@ -1,7 +1,7 @@
 """Finds the fewest bits for DistilGPT-2's matmuls that raise its perplexity by at most 2%.
 
     pip install ".[examples]"
-    python examples/gpt2_tune.py [--save tuned.txtpb]
+    python examples/gpt2_tune.py [--save tuned.txtpb] [--plot tuned.png]
 
 The measured rise in loss on a few hundred tokens is so noisy that a search would fit the noise.
 So the search measures the rise to be expected, the KL divergence from the exact predictions, and
@@ -37,7 +37,8 @@ def expected_rise_in_loss(rounded: jax.Array, exact: jax.Array) -> jax.Array:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--save", help="where to write the config")
-    path = parser.parse_args().save
+    parser.add_argument("--plot", help="where to write a picture of the search")
+    args = parser.parse_args()
     jax.config.update("jax_default_matmul_precision", "highest")
     params = gpt2.load_model()
     calibration = gpt2.tokenize(gpt2.english_text("calibration"), 256)[::20][:2]
@@ -52,8 +53,10 @@ def main() -> None:
         metric=expected_rise_in_loss,
     )
     print(f"{tuned}\n\n{len(tuned.tried)} runs in {time.perf_counter() - start:.0f} s.\n")
-    if path:
-        mp.save_config(tuned.config, path)
+    if args.save:
+        mp.save_config(tuned.config, args.save)
+    if args.plot:
+        tuned.plot().savefig(args.plot)
 
     exact = gpt2.perplexity(jax.jit(gpt2.loss), params, other_text)
     print(f"Perplexity on {other_text.size:,} other tokens, against {exact:.2f} in float32:")

@@ -1,5 +1,6 @@
 """The pictures of the reports. matplotlib is imported only when one is drawn."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -87,19 +88,18 @@ def frontier(
     tried: Sequence[Point], uniform: Mapping[str, Point], chosen: Point, budget: float
 ) -> "Figure":
     """Bits against error for every assignment that was run."""
-    figure, axes = _canvas(7, 4.5)
+    figure, axes = _canvas(8, 4)
     bits, errors = np.array(tried).T
     axes.scatter(bits, errors, s=10, color=_GREY, alpha=0.5, linewidths=0, label="tried")
-    axes.scatter(*np.array(list(uniform.values())).T, color=_BLUE, label="one format throughout")
-    for name, point in uniform.items():
-        axes.annotate(name, point, xytext=(5, 4), textcoords="offset points", fontsize=8)
+    for (name, point), marker in zip(uniform.items(), itertools.cycle("osD^vP")):
+        if math.isfinite(point.error):
+            axes.scatter(point.bits, point.error, marker=marker, label=f"all in {name}")
     axes.scatter(chosen.bits, chosen.error, s=160, color=_RED, marker="*", label="chosen", zorder=3)
     axes.axhline(budget, color=_RED, linestyle="--", linewidth=1, label="budget")
     if all(point.error > 0 for point in (*tried, Point(0, budget))):
         axes.set_yscale("log")
     else:
         axes.set_yscale("symlog", linthresh=abs(budget) / 10 or 1e-6)
-    axes.margins(x=0.12)
     axes.set(xlabel="mean bits", ylabel="error", title="Bits against error")
-    axes.legend(frameon=False)
+    figure.legend(loc="outside right center", frameon=False)
     return figure
