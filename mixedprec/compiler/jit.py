@@ -16,8 +16,9 @@ from mixedprec.compiler.signature import read_call
 from mixedprec.config import Config, ConfigSource, load_config, parse_rules
 from mixedprec.ir.jitted import split_method
 from mixedprec.ir.models.layers import split_model
+from mixedprec.ir.tracing import declare_static
 from mixedprec.passes.reduce_precision import is_post_fusion, is_stochastic
-from mixedprec.passes.wrapping import named_like
+from mixedprec.passes.wrapping import bound_to, named_like
 from mixedprec.runtime import ComputePrecision, Policy, Settings
 
 P = ParamSpec("P")
@@ -130,12 +131,11 @@ def jit(
 
 
 def _bound_to(owner: Any, jitted: Any, like: Callable[..., Any]) -> Callable[..., Any]:
-    call = named_like(like, functools.partial(jitted, owner))
+    call = bound_to(owner, jitted, like)
     vars(call).update(
         cache_info=jitted.cache_info,
         cache_clear=jitted.cache_clear,
         lower=functools.partial(jitted.lower, owner),
-        rounding_key_users=jitted.rounding_key_users,
     )
     return call
 
@@ -170,6 +170,7 @@ def _compiled(pipeline: Pipeline, capacity: int, use_shortcut: bool) -> Jitted[.
         executable = pipeline.executable(convention)
         return executable.lower(executable.trace(given.args, given.kwargs))
 
+    declare_static(call, lambda args, kwargs: pipeline.convention(args, kwargs).static)
     vars(call).update(
         cache_info=lambda: dispatcher.store.info(), cache_clear=cache_clear, lower=lower
     )

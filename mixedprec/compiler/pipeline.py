@@ -11,7 +11,7 @@ from mixedprec.compiler.signature import freeze, thaw
 from mixedprec.config import Rule
 from mixedprec.ir.jitted import inherited_options, is_jitted
 from mixedprec.ir.models.state import Unpacked
-from mixedprec.ir.tracing import StaticArguments, replaced
+from mixedprec.ir.tracing import StaticArguments, declared_static, replaced
 from mixedprec.passes.autocast import Request
 from mixedprec.passes.reduce_precision import is_stochastic, rounding_rewrite
 from mixedprec.passes.wrapping import named_like, own_keywords, rewritten
@@ -43,20 +43,25 @@ class Pipeline:
 
     def convention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Convention:
         """The given options, with the static and donated arguments of an already jitted `fun`."""
-        if not is_jitted(self.fun):
-            return self.given
         form = (len(args), *kwargs)
         if form not in self._inherited:
-            found = inherited_options(self.fun, args, own_keywords(self.fun, kwargs))
-            given = self.given.options
-            static = self.given.static.with_options(found)
-            options = {**found, **given}
-            options.update(static_argnums=tuple(static.positions))
-            options.update(static_argnames=tuple(static.names))
-            if not given.keys().isdisjoint(_DONATION):
-                options.update({name: given.get(name) for name in _DONATION})
-            self._inherited[form] = Convention(static, options)
+            self._inherited[form] = self._inherit(args, own_keywords(self.fun, kwargs))
         return self._inherited[form]
+
+    def _inherit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Convention:
+        static, given = self.given
+        options = dict(given)
+        if is_jitted(self.fun):
+            found = inherited_options(self.fun, args, kwargs)
+            static, options = static.with_options(found), {**found, **given}
+        elif any(declared := declared_static(self.fun, args, kwargs)):
+            static = static.union(*declared)
+        else:
+            return self.given
+        options.update(static_argnums=tuple(static.positions), static_argnames=tuple(static.names))
+        if not given.keys().isdisjoint(_DONATION):
+            options.update({name: given.get(name) for name in _DONATION})
+        return Convention(static, options)
 
     def transformed(self, static: StaticArguments) -> Callable[..., Any]:
         """The function with its numerics changed, for the settings in force now."""

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -43,10 +44,10 @@ class StaticArguments(NamedTuple):
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """These, and the static arguments among some `jax.jit` options."""
-        return type(self)(
-            self.positions.union(options["static_argnums"]),
-            self.names.union(options["static_argnames"]),
-        )
+        return self.union(options["static_argnums"], options["static_argnames"])
+
+    def union(self, positions: Iterable[int], names: Iterable[str]) -> Self:
+        return type(self)(self.positions.union(positions), self.names.union(names))
 
     def after_self(self) -> Self:
         """The same arguments, once another is put in front of them."""
@@ -65,6 +66,26 @@ class StaticArguments(NamedTuple):
         places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         static = {place: value for place, value in places if self.holds(place, len(args))}
         return static, replaced((args, kwargs), dict.fromkeys(static))
+
+
+def declare_static(fun: Callable[..., Any], static_of: Callable[..., StaticArguments]) -> None:
+    """Have transforms of `fun` leave untraced the arguments in `static_of(args, kwargs)`."""
+    # With its owner, as functools.wraps copies it to wrappers whose arguments may differ.
+    vars(fun)["_declared_static"] = weakref.ref(fun), static_of
+
+
+def declared_static(fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> StaticArguments:
+    """Those of this call's arguments that `declare_static` has named."""
+    own = (fun.__self__,) if inspect.ismethod(fun) else ()
+    fun = fun.__func__ if own else fun
+    owner, static_of = getattr(fun, "__dict__", {}).get("_declared_static", (None, None))
+    if owner is None or owner() is not fun:
+        return StaticArguments()
+    static, count = static_of((*own, *args), kwargs), len(own) + len(args)
+    return StaticArguments(
+        frozenset(i for i in range(len(args)) if static.holds(len(own) + i, count)),
+        static.names.intersection(kwargs),
+    )
 
 
 def _check_static(fun: Callable[..., Any], positions: set[int], names: set[str]) -> None:
@@ -217,7 +238,7 @@ def flatten_call(
 ) -> FlatCall:
     if (bound := layers.split_model(fun)) is not None:  # As an argument, a model gets its names.
         fun, args, static = bound[0], (bound[1], *args), static.after_self()
-    untraced, dynamic = static.split(args, kwargs)
+    untraced, dynamic = static.union(*declared_static(fun, args, kwargs)).split(args, kwargs)
     packed, stateful = state.pack(dynamic)
     return FlatCall(fun, *Holes.punch(packed, is_traced), untraced, stateful)
 

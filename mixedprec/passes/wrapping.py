@@ -14,7 +14,8 @@ from mixedprec.ir.jitted import (
     split_method,
     stand_in_for_jit,
 )
-from mixedprec.ir.tracing import StaticArguments, parameters_of
+from mixedprec.ir.models.layers import Bound, split_model
+from mixedprec.ir.tracing import StaticArguments, declare_static, declared_static, parameters_of
 
 ROUNDING_KEY = "rounding_key"
 
@@ -59,6 +60,13 @@ def named_like(
     return wrapper
 
 
+def bound_to(owner: Any, fun: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
+    """`fun` with `owner` as its first argument, standing in for `like`."""
+    call = named_like(like, Bound(fun, owner))
+    call.rounding_key_users = key_users(fun)  # type: ignore[attr-defined]
+    return call
+
+
 def rewritten(
     fun: Callable[..., Any], rewrite: Rewrite, static: StaticArguments, uses_key: bool = False
 ) -> Callable[..., Any]:
@@ -67,6 +75,7 @@ def rewritten(
     def call(*args: Any, **kwargs: Any) -> Any:
         return rewrite(fun, args, kwargs, static)
 
+    declare_static(call, functools.partial(declared_static, fun))
     return named_like(fun, call, uses_key)
 
 
@@ -74,6 +83,9 @@ def transform(
     fun: Callable[..., Any], rewrite: Rewrite, static: StaticArguments, uses_key: bool = False
 ) -> Callable[..., Any]:
     """`fun` rewritten: compiled once if it was jitted, and otherwise as eager as it was."""
+    if bound := split_model(fun):
+        inner = transform(bound[0], rewrite, static.after_self(), uses_key)
+        return bound_to(bound[1], inner, like=fun)
     if bound := split_method(fun):
         method = transform(bound[0], rewrite, static.after_self(), uses_key)
         return types.MethodType(method, bound[1])

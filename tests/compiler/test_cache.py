@@ -214,3 +214,12 @@ def test_guesses_by_shape_stay_right_and_keep_the_order_of_use():
     for size, dtype in [(1, "float32"), (3, "float32"), (3, "float16")] * 3:
         call(size, dtype)
     assert f.cache_info()[:3] == (16, 4, 1)
+
+
+def test_static_arguments_carry_through_outer_transforms():
+    rule = "OP_OUTPUTS=8,7:add"
+    inner = mp.jit(lambda x, k: x + k if k > 0 else x, static_argnums=1)
+    assert [row.name for row in mp.explain(inner, (1.0, 0.5), rule).rows] == ["add"]
+    rounded = mp.reduce_precision(inner, rule)
+    for outer in (rounded, mp.jit(rounded), mp.jit(inner, config=rule)):
+        assert outer(1.0, 0.5 + 2**-9) == outer(1.0, k=0.5 + 2**-9) == 1.5

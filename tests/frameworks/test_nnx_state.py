@@ -1,5 +1,7 @@
 """What a function does to NNX objects reaches the caller's own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -86,3 +88,44 @@ def test_a_report_leaves_the_model_as_it_was():
     model = Model()
     mp.explain(model, (normal(8, 4),), LOSSLESS)
     assert_close(arrays(model), arrays(Model()))
+
+
+def exact(fun):
+    return mp.reduce_precision(fun, LOSSLESS)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: mp.jit(mp.autocast(model, dtype="fp32")),
+        lambda model: mp.jit(exact(model)),
+        lambda model: exact(mp.jit(model)),
+        lambda model: exact(exact(model.__call__)),
+        lambda model: mp.jit(functools.partial(lambda model, x, k: k * model(x), model, k=1)),
+    ],
+)
+def test_the_model_under_stacked_transforms(wrap):
+    model, reference = Model(), Model()
+    wrapped = wrap(model)
+    assert mp.explain(wrapped, (normal(8, 4),), LOSSLESS).rows[0].name == "linear/dot_general"
+    for size in (8, 8, 5):
+        assert_close(wrapped(normal(size, 4)), reference(normal(size, 4)))
+        for each in (model, reference):
+            each.linear.kernel[...] *= 2
+    assert_close(arrays(model), arrays(reference))
+
+
+@pytest.mark.parametrize("wrap", [mp.jit, exact, lambda f: mp.jit(f, config=LOSSLESS)])
+def test_a_returned_model_is_the_callers_own(wrap):
+    model, call = Model(), wrap(lambda model, x: (model(x), model))
+    for size in (8, 5, 6):
+        assert call(model, normal(size, 4))[1] is model
+
+
+def test_a_sown_value_does_not_hide_a_static_change():
+    def sow_and_eval(model):
+        model.sow(nnx.Intermediate, "seen", 1.0)
+        model.eval()
+
+    with pytest.raises(ValueError, match="static attribute"):
+        mp.jit(sow_and_eval)(Model())

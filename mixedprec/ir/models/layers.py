@@ -19,9 +19,22 @@ def module_classes() -> tuple[type, ...]:
     return tuple(cls for cls in found if cls is not None)
 
 
+class Bound(functools.partial[Any]):
+    """A transformed function with its model, which the next transform can take out again."""
+
+
 def split_model(fun: Any) -> tuple[Callable[..., Any], Any] | None:
-    """If `fun` is a model or one of its methods: the plain function, and the model."""
+    """If `fun` is a model, its method, or a partial of either: the function, and the model."""
+    if isinstance(fun, Bound):
+        return fun.func, fun.args[0]
     classes = module_classes()
+    if type(fun) is functools.partial:
+        bound = None if fun.args else split_model(fun.func)
+        if len(fun.args) == 1 and isinstance(fun.args[0], classes) and not split_model(fun.func):
+            bound = fun.func, fun.args[0]
+        if bound and fun.keywords:
+            return functools.partial(bound[0], **fun.keywords), bound[1]
+        return bound
     if isinstance(getattr(fun, "__self__", None), classes):
         return fun.__func__, fun.__self__
     if isinstance(fun, classes) and callable(fun) and not _is_wrapper(fun):

@@ -32,6 +32,19 @@ class _Updated:
     changes: Any
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Returned:
+    """An object that is both an argument and a result. Reports compare its `state`."""
+
+    state: Any
+    index: int = dataclasses.field(metadata={"static": True})
+
+
+def _is_returned(node: object) -> bool:
+    return type(node) is _Returned
+
+
 def _is_packed(node: object) -> bool:
     return type(node) is _Packed
 
@@ -73,7 +86,7 @@ class Unpacked:
         old_leaves = {path: jax.tree.leaves(variable) for path, variable in old.items()}
         result = fun(self.tree)
         graph, new = self._snapshot()
-        if graph != old_graph and not new.keys() > old.keys():
+        if graph != old_graph and not _only_adds_variables(old_graph, old, graph, new):
             raise ValueError(
                 "The function changes a static attribute or the structure of an NNX module, "
                 "which cannot be carried out of a trace. Make such changes, model.eval() for "
@@ -85,11 +98,34 @@ class Unpacked:
             if everything
             or list(map(id, jax.tree.leaves(variable))) != list(map(id, old_leaves.get(path, ())))
         }
-        return _Updated(result, _nnx().from_flat_state(changes))
+        return _Updated(self._marked(result), _nnx().from_flat_state(changes))
+
+    def _marked(self, result: Any) -> Any:
+        """As a pytree, a returned argument would come out as a copy with its weights untied."""
+        places = {id(each): index for index, each in enumerate(self._objects)}
+        if not any(id(x) in places for x in jax.tree.leaves(result, is_leaf=is_stateful)):
+            return result
+        return jax.tree.map(
+            lambda x: _Returned(_nnx().state(x), places[id(x)]) if id(x) in places else x,
+            result,
+            is_leaf=is_stateful,
+        )
 
     def _snapshot(self) -> tuple[Any, dict[Any, Any]]:
         graph, state = _nnx().split(self._objects)
         return graph, dict(_nnx().to_flat_state(state))
+
+
+def _only_adds_variables(
+    old_graph: Any, old: dict[Any, Any], graph: Any, new: dict[Any, Any]
+) -> bool:
+    """Whether `write_back` would give the caller's objects the new graph, as after a `sow`."""
+    if not new.keys() > old.keys():
+        return False
+    nnx = _nnx()
+    copies = nnx.merge(old_graph, nnx.from_flat_state(old), copy=True)
+    nnx.update(copies, nnx.from_flat_state({path: new[path] for path in new.keys() - old.keys()}))
+    return bool(nnx.graphdef(copies) == graph)
 
 
 def write_back(objects: list[Any], result: Any) -> Any:
@@ -98,4 +134,10 @@ def write_back(objects: list[Any], result: Any) -> Any:
         return result
     for index, changes in result.changes.items() if objects else ():
         _nnx().update(objects[index], changes)
-    return result.result
+    if not any(map(_is_returned, jax.tree.leaves(result.result, is_leaf=_is_returned))):
+        return result.result
+    return jax.tree.map(
+        lambda x: (objects[x.index] if objects else x.state) if _is_returned(x) else x,
+        result.result,
+        is_leaf=_is_returned,
+    )
