@@ -155,6 +155,10 @@ MASKINGS = {
     "triu": lambda s, bias: s + jnp.triu(jnp.full((4, 4), -1e9), 1),
     "constant": lambda s, bias: s + np.where(CAUSAL, 0, -1e9),
     "argument": lambda s, bias: s + bias,
+    "minus one": lambda s, bias: s + (jnp.tri(4) - 1) * 1e9,
+    "subtracted": lambda s, bias: s - 1e5 * (1 - jnp.tri(4)),
+    "indexed": lambda s, bias: s.at[:, 0].add(-1e9),
+    "ref": lambda s, bias: jax.new_ref(jnp.where(CAUSAL, s, -jnp.inf))[...],
     "log": lambda s, bias: s + jnp.log(jnp.tri(4)),
     "online": lambda s, bias: (
         s - lax.scan(lambda m, r: (jnp.maximum(m, r), jnp.exp(m - r)), jnp.full(4, -jnp.inf), s)[0]
@@ -181,6 +185,11 @@ def test_a_mask_is_no_overflow(name):
         (lambda s: jnp.where(CAUSAL, s, -jnp.inf) * 1e4 * 1e4, "mul"),
         (lambda s: jnp.where(CAUSAL, s, -1e9).sum(), "reduce_sum"),
         (lambda s: jnp.exp(100 * s), "exp"),
+        (lambda s: jnp.log(jax.nn.sigmoid(jnp.sign(s) * 200)), "log"),
+        (lambda s: (s > 0) * 1e5, "mul"),
+        (jax.grad(lambda s: (s * 1e-3).sum() * 65536.0), "mul"),
+        (lambda s: s + np.float32([0, 1e5, 0, 0]), "add"),
+        (lambda s: jnp.concatenate([s, normal(4, 4) * 1e6]), "concatenate"),
     ],
 )
 def test_an_overflow_is_no_mask(f, name):
@@ -193,6 +202,34 @@ def test_a_mask_in_a_loop_is_not_blamed_for_a_later_overflow():
 
     report = mp.profile(lambda x: lax.scan(step, x, length=5), (np.ones((4, 4), "f4"),))
     assert (report.first_overflow.name, report.first_overflow.iteration) == ("mul", 2)
+
+
+@pytest.mark.parametrize("start", [-np.inf, -1e9])
+def test_a_carry_that_starts_as_a_mask_can_overflow(start):
+    def best_path(scores):
+        return lax.scan(lambda c, s: (jnp.maximum(c + 3e4, s), None), jnp.full(2, start), scores)
+
+    first = mp.profile(best_path, (np.ones((8, 2), "f4"),)).first_overflow
+    assert (first.name, first.iteration, first.overflow, first.masked) == ("add", 3, 5 / 8, 1 / 8)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp8", "int8"])
+def test_a_scaled_matmul_shows_its_true_result(dtype):
+    def loss(w, x):
+        def step(x, _):
+            with jax.named_scope("layer"):
+                return jnp.tanh(x @ w), None
+
+        image = lax.scan(step, x, length=2)[0][None, None]
+        return lax.conv(image, w[None, None, :2, :2], (1, 1), "SAME").sum() * 1e-3
+
+    narrow = mp.autocast(loss, dtype=dtype)
+    w, x = np.full((8, 8), 0.125, "f4"), np.ones((4, 8), "f4")
+    assert mp.profile(jax.grad(narrow), (w, x)).first_overflow is None
+    assert mp.profile(jax.vmap(narrow, (None, 0)), (w, np.stack([x, x]))).first_overflow is None
+    first = mp.profile(narrow, (w * 512, x * 256)).first_overflow
+    assert (first.name, first.iteration) == ("layer/dot_general", 0)
+    assert first.max == pytest.approx(8 * 64 * 256, rel=1e-6)
 
 
 def test_the_first_nan():

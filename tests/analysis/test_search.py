@@ -125,6 +125,38 @@ def test_the_error_holds_at_any_scale_and_beside_masks(scale):
     )
 
 
+@pytest.mark.parametrize("mask", [-1e9, np.finfo("f4").min])
+def test_a_finite_mask_does_not_hide_the_error(mask):
+    w, x = normal(4, 4), normal(4, 4, seed=1)
+    bias = np.float32([0, 0, 0, mask])
+    (row,) = mp.sweep(lambda w, x: 50 * (x @ w) + bias, (w, x), ["bfloat16"]).rows
+    expected = distance((cast(x) @ cast(w))[:, :3], (x @ w)[:, :3])
+    assert row.error == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_format_that_saves_nothing_is_not_chosen():
+    args = jax.tree.map(jnp.bfloat16, mlp_args((4, 4)))
+    with pytest.raises(ValueError, match="No assignment"):
+        mp.tune(mlp, args, ["bfloat16", "float32", "float4_e2m1fn"], 1e-4)
+
+
+def test_every_format_is_checked_against_scaled_matmuls():
+    with pytest.raises(mp.ConfigError, match="scaled"):
+        mp.sweep(mp.autocast(mlp, dtype="fp16"), mlp_args((4, 4)), ["bfloat16", "float8_e4m3fn"])
+
+
+def test_a_config_names_only_the_opcodes_that_the_function_has():
+    def conv(w, x):
+        return lax.conv(x, w, (1,), "SAME")
+
+    for f, args, opcode in (
+        (mlp, mlp_args((4, 4)), "dot"),
+        (conv, (normal(2, 2, 2), normal(1, 2, 4)), "convolution"),
+    ):
+        (found,) = mp.tune(f, args, ["bfloat16"], 0.1).config.hlo_reduce_precision_options
+        assert list(found.opcodes) == [opcode]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_tune_is_within_five_percent_of_the_best_assignment(seed):
     widths = np.random.default_rng(seed).choice([8, 16, 48], 6)

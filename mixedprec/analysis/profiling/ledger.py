@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mixedprec.analysis.profiling.measure import EXTREMES, INF, MINUS_INF, NAN, SUMS, TOO_LARGE
+from mixedprec.analysis.profiling.measure import DATED, EXTREMES, SUMS
 from mixedprec.ir.compat import Value
 
 NEVER = np.iinfo(np.int32).max
@@ -18,7 +18,7 @@ class Ledger(NamedTuple):
 
     Attributes:
         sums: The low 32 bits of the counts, and `carries` the rest.
-        first: The loop indices of the first overflow, then those of the first NaN, or `NEVER`.
+        first: For each kind of overflow, and for NaN, the loop indices of the first, or `NEVER`.
     """
 
     extremes: Value
@@ -30,7 +30,7 @@ class Ledger(NamedTuple):
     def empty(cls, rows: int, depth: int) -> Self:
         zeros = jnp.zeros((rows, SUMS), jnp.uint32)
         lowest = -np.iinfo(jnp.result_type(int)).max
-        first = jnp.full((rows, 2, depth), NEVER, jnp.int32)
+        first = jnp.full((rows, DATED, depth), NEVER, jnp.int32)
         return cls(jnp.full((rows, EXTREMES), lowest, int), zeros, zeros, first)
 
     @classmethod
@@ -38,8 +38,7 @@ class Ledger(NamedTuple):
         """The ledger of one run, from a row of readings for each value."""
         xp = table.__array_namespace__()
         sums = table[:, EXTREMES:].astype(np.uint32)
-        overflows = sums[:, TOO_LARGE] | sums[:, INF] | sums[:, MINUS_INF]
-        happened = xp.stack([overflows, sums[:, NAN]], 1)[..., None] > 0
+        happened = sums[:, :DATED, None] > 0
         first = xp.where(happened, xp.array(steps, np.int32), NEVER)
         return cls(table[:, :EXTREMES], sums, xp.zeros_like(sums), first)
 

@@ -19,8 +19,10 @@ from mixedprec.formats.kernel import magnitude_of
 
 # A reading is one vector: three maxima, then the counts named here, then the histogram.
 EXTREMES = 3
-RUNS, TOO_LARGE, INF, MINUS_INF, NAN, TOO_SMALL = range(6)
-_HISTOGRAM_START = 6
+TOO_HIGH, TOO_LOW, INF, MINUS_INF, NAN, TOO_SMALL, RUNS = range(7)
+OUT_OF_RANGE = frozenset({TOO_HIGH, TOO_LOW, INF, MINUS_INF})
+DATED = NAN + 1  # The events before this one have their first moment noted.
+_HISTOGRAM_START = 7
 LOWEST_EXPONENT, _BINS = -127, 256
 SUMS = _HISTOGRAM_START + _BINS
 # Binning costs five times as much an element as all the other statistics together.
@@ -66,7 +68,8 @@ def _measure(x: jax.Array, format: Format) -> jax.Array:
         jnp.where(magnitude > 0, -magnitude, nothing),
     ]
     events = [
-        finite & (magnitude > safe),
+        finite & (ordered > safe),
+        finite & (ordered < -safe),
         ordered == layout.inf,
         ordered == -layout.inf,
         magnitude > layout.inf,
@@ -133,7 +136,7 @@ class Tally:
 
     @property
     def out_of_range(self) -> float:
-        return self.share(TOO_LARGE, INF, MINUS_INF)
+        return self.share(*OUT_OF_RANGE)
 
     @property
     def histogram(self) -> dict[int, float]:

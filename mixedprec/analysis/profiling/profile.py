@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mixedprec.analysis import plots
 from mixedprec.analysis.profiling.masks import find_origins
-from mixedprec.analysis.profiling.measure import NAN, TOO_SMALL, Tally
+from mixedprec.analysis.profiling.measure import NAN, OUT_OF_RANGE, TOO_SMALL, Tally
 from mixedprec.analysis.profiling.places import LOOPS, Place
 from mixedprec.analysis.profiling.recording import Moment, Recording
+from mixedprec.analysis.profiling.scales import stand_ins
 from mixedprec.analysis.progress import progress
 from mixedprec.analysis.report import Report, Table, definition_of, short_source
 from mixedprec.analysis.subject import Batch, Subject, subject_statics
@@ -206,6 +207,7 @@ class _Finding(NamedTuple):
     tally: Tally
     site: Site | None
     dtype: str
+    faults: frozenset[int]
     overflow: _Event | None
     nan: _Event | None
 
@@ -226,21 +228,23 @@ def _findings(recording: Recording, call: TracedCall) -> Iterator[tuple[Any, _Fi
         if (record := recording.records.get(place)) is None:
             return None
         origin = origins[place]
-        overflow = event(record.first_overflow if origin.overflowed and not origin.masked else None)
-        nan = event(None if origin.is_constant else record.first_nan)
-        return _Finding(record.tally, site, recording.places.aval(place).dtype.name, overflow, nan)
+        overflow = event(min((record.first[kind] for kind in origin.faults), default=None))
+        nan = event(None if origin.is_constant else record.first.get(NAN))
+        dtype = recording.places.aval(place).dtype.name
+        return _Finding(record.tally, site, dtype, origin.faults, overflow, nan)
 
     for position, name in enumerate(call.argument_names()):
         if found := finding((None, position), None):
             yield (name, "parameter", False, 0), found
     repeats: collections.Counter[Any] = collections.Counter()
+    shown = stand_ins(recording.places.body)
     for site in sites:
-        if not (op := site.op).entered:
+        if not (op := site.op).entered and (measured := shown.get(op, op)):
             name = op.scope.name("round") if op.is_rounding else op.name
             key = name, op.opcodes[0] if op.opcodes else "reduce-precision", op.scope.backward
             repeats[key] += 1
             for position in range(len(op.eqn.outvars)):
-                if found := finding((op, position), site):
+                if found := finding((measured, position), site):
                     yield (*key, repeats[key]), found
 
 
@@ -266,10 +270,10 @@ def _row(key: Any, findings: list[_Finding], source: str) -> ProfileRow:
         max=high,
         smallest=smallest,
         histogram=tally.histogram,
-        overflow=share(lambda found: found.tally.out_of_range if found.overflow else 0),
+        overflow=share(lambda found: found.tally.share(*found.faults)),
         underflow=tally.share(TOO_SMALL),
         nan=share(lambda found: found.tally.share(NAN) if found.nan else 0),
-        masked=share(lambda found: 0 if found.overflow else found.tally.out_of_range),
+        masked=share(lambda found: found.tally.share(*OUT_OF_RANGE - found.faults)),
     )
 
 

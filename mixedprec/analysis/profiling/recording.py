@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mixedprec.analysis.profiling.ledger import Ledger
-from mixedprec.analysis.profiling.measure import NAN, Tally
+from mixedprec.analysis.profiling.measure import Tally
 from mixedprec.analysis.profiling.places import Place, Places
 from mixedprec.analysis.profiling.recorder import Recorder
 from mixedprec.formats import Format
@@ -24,11 +24,10 @@ Moment = tuple[int, ...]
 
 
 class Record(NamedTuple):
-    """All that was seen in one place."""
+    """All that was seen in one place. `first` dates each kind of overflow or NaN that it had."""
 
     tally: Tally
-    first_overflow: Moment | None
-    first_nan: Moment | None
+    first: dict[int, Moment]
 
 
 class Recording:
@@ -72,13 +71,9 @@ class Recording:
             sums = sums + (carries << 32)
             for row, place in enumerate(self.places.rows[owner]):
                 tally = Tally.of(extremes[row], sums[row], self.places.aval(place))
-                overflow, nan = map(tuple, first[row].tolist())
+                moments = enumerate(map(tuple, first[row].tolist()))
                 if tally.size:
-                    records[place] = Record(
-                        tally,
-                        overflow if tally.out_of_range else None,
-                        nan if tally.share(NAN) else None,
-                    )
+                    records[place] = Record(tally, {e: at for e, at in moments if tally.share(e)})
         copies = self.places.same_as.items()
         return records | {place: records[source] for place, source in copies if source in records}
 

@@ -41,11 +41,12 @@ class Search:
         self._rows = np.arange(layers)
         self.errors: dict[Columns, float] = {(0,) * layers: baseline}
         self.alone = np.full(bits.shape, math.inf)
+        saves = bits < bits[:, :1]
         for layer, column in np.ndindex(layers, options):
-            if column == 0 or bits[layer, column] < bits[layer, 0]:
+            if column == 0 or saves[layer, column]:
                 columns = tuple(column * (other == layer) for other in range(layers))
                 self.alone[layer, column] = self.error(columns)
-        self.uniform = [(column,) * layers for column in range(1, options)]
+        self.uniform = [tuple((column * saves[:, column]).tolist()) for column in range(1, options)]
         for columns in self.uniform:
             self.error(columns)
         self._power = power or min((1, 2), key=self._misfit)

@@ -7,10 +7,12 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from mixedprec.analysis.conventions import MASK_VALUE
 from mixedprec.formats import is_float
 from mixedprec.ir.compat import Value
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
+_MASK_GAP = 100
 
 
 def _floats(values: Sequence[Value]) -> list[Value]:
@@ -21,10 +23,22 @@ def _wide(x: jax.Array) -> jax.Array:
     return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
 
 
+def _is_low(x: jax.Array) -> jax.Array:
+    lowest = float(jnp.finfo(x.dtype).min) if x.dtype == jnp.float16 else MASK_VALUE
+    return _wide(x).real <= lowest
+
+
+def _masks(x: jax.Array) -> jax.Array:
+    """Where a finite stand-in for -inf is, far below all else. It would swamp the norm."""
+    sizes, low = abs(_wide(x)), _is_low(x)
+    rest = jnp.where(low | jnp.isinf(sizes), 0, sizes).max()
+    return low & (rest > 0) & (rest * _MASK_GAP < jnp.where(low, sizes, jnp.inf).min())
+
+
 @jax.jit
 def _peak_and_norm(values: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The largest finite magnitude, and the L2 norm in units of it, where no square overflows."""
-    sizes = [jnp.where(jnp.isinf(x), 0, abs(x)) for x in map(_wide, values)]
+    sizes = [jnp.where(jnp.isinf(x) | _masks(x), 0, abs(_wide(x))) for x in values]
     peak = jnp.stack([x.max() for x in sizes]).max()
     peak = jnp.where(peak > 0, peak, 1)
     return peak, jnp.sqrt(sum(jnp.square(x / peak).sum() for x in sizes))
@@ -32,9 +46,11 @@ def _peak_and_norm(values: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _distance(rounded: list[jax.Array], exact: list[jax.Array], unit: jax.Array) -> jax.Array:
-    pairs = zip(map(_wide, rounded), map(_wide, exact), strict=True)
-    # A logit that is masked with -inf on both sides has not moved.
-    gaps = [jnp.where(a == b, 0, abs(a - b)) for a, b in pairs]
+    gaps = [
+        # A logit that is masked on both sides has not moved.
+        jnp.where((_wide(a) == _wide(b)) | (_masks(b) & _is_low(a)), 0, abs(_wide(a) - _wide(b)))
+        for a, b in zip(rounded, exact, strict=True)
+    ]
     return jnp.sqrt(sum(jnp.square(gap / unit).sum() for gap in gaps))
 
 

@@ -25,6 +25,7 @@ from mixedprec.passes.selection import Placement, Selection
 Groups: TypeAlias = Mapping[str, str | Sequence[str]] | Sequence[str]
 FormatChoice: TypeAlias = FormatLike | HloReducePrecisionOptions
 
+MATMULS = ("dot", "convolution")
 UNSCOPED = "(no scope)"
 _SELECTOR_FIELDS = """location opcodes opcodes_to_suffix opname_substrings_to_suffix opname_regex
     exclude_opname_substrings phase optional""".split()
@@ -92,6 +93,7 @@ class _Operand(NamedTuple):
     """A value that a layer rounds, `runs` times in one call."""
 
     name: str
+    opcodes: Sequence[str]
     aval: Any
     axes: tuple[int, ...]
     runs: int
@@ -103,7 +105,8 @@ def _operands(body: Body, rule: Rule) -> Iterator[_Operand]:
 
     def operand(name: str, at: Placement, op: Op | None, callers: Sequence[Op]) -> _Operand:
         steps = (caller.eqn.params["length"] for caller in callers if caller.primitive == "scan")
-        return _Operand(name, at.atom.aval, scaled_axes(at, op), math.prod(steps))
+        opcodes = op.opcodes if op and at.side != "constant" else [at.side]
+        return _Operand(name, opcodes, at.atom.aval, scaled_axes(at, op), math.prod(steps))
 
     def results(body: Body, callers: Sequence[Op]) -> list[_Operand]:
         name = body.scope.name("constant")
@@ -127,6 +130,7 @@ class Layers:
     Attributes:
         op_names: The name of every op that could be rounded, in a layer or not.
         members: For each layer, the names of its ops.
+        opcodes: All the opcodes that those ops answer to.
     """
 
     def __init__(self, body: Body, rule: Rule, groups: Groups | None) -> None:
@@ -135,6 +139,7 @@ class Layers:
         for operand in _operands(body, rule):
             self._operands[operand.name].append(operand)
         self.op_names = list(self._operands)
+        self.opcodes = {c for each in self._operands.values() for o in each for c in o.opcodes}
         self.members: dict[str, list[str]] = {}
         if groups is None:
             for name in self.op_names:
@@ -187,13 +192,14 @@ def _copies(operand: _Operand) -> int:
     return operand.runs * (2 if operand.aval.dtype.kind == "c" else 1)
 
 
-def config_for(selected: Iterable[tuple[Choice, Collection[str]]], names: Sequence[str]) -> Config:
-    """A rule for each choice that selects just its ops among `names`, in the fewest words."""
+def config_for(selected: Iterable[tuple[Choice, Collection[str]]], layers: Layers) -> Config:
+    """A rule for each choice that selects just its ops, in the fewest words."""
     config = Config()
     for choice, ours in selected:
         rule = config.hlo_reduce_precision_options.add()
         rule.CopyFrom(choice.options)
-        others = [name for name in names if name not in ours]
+        rule.opcodes[:] = [c for c in rule.opcodes if c in layers.opcodes or c not in MATMULS]
+        others = [name for name in layers.op_names if name not in ours]
         wanted, left_over = _prefixes(ours, others)
         unwanted, unexcluded = _prefixes(others, ours)
         if not unexcluded and len(unwanted) < len(wanted) + len(left_over):

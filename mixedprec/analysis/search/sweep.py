@@ -11,8 +11,8 @@ from mixedprec.analysis import plots
 from mixedprec.analysis.progress import progress
 from mixedprec.analysis.report import Report, Table, error_text
 from mixedprec.analysis.search.error import Metric
-from mixedprec.analysis.search.layers import FormatChoice, Groups, read_choices
-from mixedprec.analysis.search.trials import MATMULS, Program, Trials
+from mixedprec.analysis.search.layers import MATMULS, FormatChoice, Groups, read_choices
+from mixedprec.analysis.search.trials import Program, Trials
 from mixedprec.analysis.subject import Batch, Subject, subject_statics
 
 if TYPE_CHECKING:

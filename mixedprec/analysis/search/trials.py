@@ -22,7 +22,6 @@ from mixedprec.passes.selection import Placement, Selection
 # For each layer, the position of its format among the choices.
 Assignment = tuple[int, ...]
 UNROUNDED = -1
-MATMULS = ("dot", "convolution")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +50,8 @@ class Program:
 
     def __init__(self, call: TracedCall, choices: Sequence[Choice], groups: Groups | None) -> None:
         self.call, self.layers = call, Layers(call.body, choices[0].rule, groups)
+        for choice in choices[1:]:  # One format may be refused where another is not.
+            Selection([choice.rule]).check(call.body)
         selection, rounders = self.layers.selection(), tuple(c.rule.rounder for c in choices)
 
         def trial(assignment: Value, args: list[Value]) -> list[Value]:

@@ -15,6 +15,7 @@ from mixedprec.analysis.report import Report, Table, error_text
 from mixedprec.analysis.search.assign import Columns, Search
 from mixedprec.analysis.search.error import Metric
 from mixedprec.analysis.search.layers import (
+    MATMULS,
     Choice,
     FormatChoice,
     Groups,
@@ -22,7 +23,7 @@ from mixedprec.analysis.search.layers import (
     config_for,
     read_choices,
 )
-from mixedprec.analysis.search.trials import MATMULS, Program, Trials
+from mixedprec.analysis.search.trials import Program, Trials
 from mixedprec.analysis.subject import Batch, Subject, subject_statics
 from mixedprec.config import Config
 
@@ -64,7 +65,7 @@ class Tuning(Report):
         mean_bits: Bits for each rounded number, scales counted.
         held_out_error: The same error on the held-out batches, if there were any.
         rows: The layers, the one that takes the most bits first.
-        uniform: For each format, its `bits` and `error` when every layer has it.
+        uniform: For each format, its `bits` and `error` when every layer that it narrows has it.
         tried: The `bits` and `error` of each assignment that was run.
     """
 
@@ -205,7 +206,7 @@ def tune(
                 max_error=max_error,
                 held_out_error=others.error_under(config) if others else None,
                 rows=tuple(sorted(rows, key=lambda row: row.bits * row.size, reverse=True)),
-                uniform={names[each[0]]: point(each) for each in search.uniform},
+                uniform=dict(zip(names[1:], map(point, search.uniform), strict=True)),
                 tried=tuple(map(point, filter(any, search.errors))),
             )
     raise _nothing_meets(search, layers, names)
@@ -227,7 +228,7 @@ def _config(layers: Layers, choices: Sequence[Choice], columns: Columns) -> Conf
     for members, column in zip(layers.members.values(), columns, strict=True):
         names[column] += members
     selected = ((choices[c - 1], dict.fromkeys(names[c])) for c in sorted(names) if c)
-    return config_for(selected, layers.op_names)
+    return config_for(selected, layers)
 
 
 def _nothing_meets(search: Search, layers: Sequence[str], names: Sequence[str]) -> ValueError:
