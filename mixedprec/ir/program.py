@@ -13,6 +13,7 @@ from mixedprec.ir import compat
 from mixedprec.ir.compat import Equation, Jaxpr, Value
 from mixedprec.ir.names import Scope, scope_of, source_of
 from mixedprec.ir.opcodes import CALLS, PRIMITIVE_OPCODES
+from mixedprec.ir.stacks import with_hoisted_scopes, without_doubled_scopes
 from mixedprec.ir.weights import Weight, WeightTracker, has_matmul
 
 _MOVES_DATA = frozenset(
@@ -158,6 +159,7 @@ class _Reader:
     def __init__(self, share: bool) -> None:
         self.share = share
         self.bodies: dict[tuple[Any, ...], Body] = {}
+        self.forward_paths: set[str] = set()
 
     def read(
         self,
@@ -179,8 +181,14 @@ class _Reader:
             return tuple(i for i, a in enumerate(atoms) if type(a) is core.Literal or a in known)
 
         tracker, ops = WeightTracker(jaxpr.invars, weights), []
-        for eqn in jaxpr.eqns:
-            ops.append(self.read_op(eqn, scope_of(eqn, scope), constants(eqn.invars), tracker))
+        for eqn in with_hoisted_scopes(jaxpr.eqns, scope):
+            own = scope_of(eqn, scope)
+            if not own.backward:
+                self.forward_paths.add(own.path)
+            elif scope.backward:
+                eqn = without_doubled_scopes(eqn, scope, self.forward_paths)
+                own = scope_of(eqn, scope)
+            ops.append(self.read_op(eqn, own, constants(eqn.invars), tracker))
             if weights:
                 tracker.see(ops[-1])
         tracker.finish()

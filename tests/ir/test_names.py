@@ -100,3 +100,43 @@ def test_opcodes_agree_with_the_hlo_that_jax_emits(fun):
 def test_a_scope_that_numbers_a_layer_keeps_its_name():
     fun = jax.named_scope("layer=3")(jnp.sin)
     assert mp.explain(fun, (1.0,), rule(opcodes="sine")).rows[0].name == "layer=3/sin"
+
+
+def rounded_names(fun, args, opcodes):
+    return [row.name for row in mp.explain(fun, args, f"OP_OUTPUTS=8,7:{opcodes}").rows]
+
+
+def test_ops_that_grad_moves_out_of_a_scan_keep_their_scopes():
+    def loss(w, xs):
+        @jax.named_scope("cell")
+        def step(h, x):
+            return jnp.tanh(h @ (w @ w) + x), None
+
+        with jax.named_scope("rnn"):
+            return jax.lax.scan(step, w, xs)[0].sum()
+
+    def train(w, xs):
+        return jax.grad(loss)(w @ w, xs)
+
+    args = jnp.ones((4, 4)), jnp.ones((3, 4, 4))
+    for fun in (train, mp.reduce_precision(train, "OP_OUTPUTS=8,7:tanh")):
+        first, *others = rounded_names(fun, args, "dot")
+        assert (first, set(others)) == ("w/dot_general", {"rnn/cell/dot_general"})
+
+
+@pytest.mark.parametrize("path", ["mid", "a/b", "mid/mid"])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_custom_jvp_in_a_call_does_not_double_its_scopes(path, sharded):
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvps(lambda dot, _, x: jnp.where(x > 0, dot * x, 0))
+    body = sine
+    for name in reversed(path.split("/")):
+        body = jax.named_scope(name)(body)
+    mesh = jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    spec = jax.P("i")
+    call = (
+        jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec) if sharded else jax.jit(body)
+    )
+    grad = jax.grad(jax.named_scope("top")(lambda x: call(x).sum()))
+    names = rounded_names(grad, (jnp.ones(4),), "multiply,select")
+    assert set(names) == {f"top/{path}/mul", f"top/{path}/select_n"}
