@@ -1,6 +1,8 @@
 """Mends the name stacks that differentiation cuts short or doubles."""
 
 import functools
+import itertools
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +29,13 @@ def _traced_function(eqn: Equation) -> tuple[str, int] | None:
     return None
 
 
+def _is_from_body(eqn: Equation, scan: Equation) -> bool:
+    function = _traced_function(eqn)
+    if function in (None, _traced_function(scan)):
+        return False
+    return function in map(_traced_function, compat.open_jaxpr(scan.params["jaxpr"])[0].eqns)
+
+
 def with_hoisted_scopes(eqns: Sequence[Equation], outer: Scope) -> list[Equation]:
     """JAX 0.10 moves a differentiated scan's invariant ops before it, without its scopes."""
     mended = list(eqns)
@@ -34,18 +43,15 @@ def with_hoisted_scopes(eqns: Sequence[Equation], outer: Scope) -> list[Equation
         if scan.primitive.name != "scan" or not (stack := scan.source_info.name_stack).stack:
             continue
         scope = scope_of(scan, outer)
-        if scope.backward or not scope.derivatives:
+        if scope.backward or not (scope.derivatives or scope.recomputed):
             continue
-        body = compat.open_jaxpr(scan.params["jaxpr"])[0]
-        inside = set(map(_traced_function, body.eqns)) - {_traced_function(scan), None}
         for before in reversed(range(position)):
-            own = mended[before].source_info.name_stack
-            if (
-                own.stack[: len(stack)] == stack.stack
-                or _traced_function(eqns[before]) not in inside
-            ):
+            own = eqns[before].source_info.name_stack
+            # What encloses a remat, or a call that was inlined, stands before both.
+            shared = sum(itertools.takewhile(bool, map(operator.eq, own.stack, stack.stack)))
+            if shared == len(stack) or not _is_from_body(eqns[before], scan):
                 break
-            mended[before] = _with_stack(eqns[before], stack + own)
+            mended[before] = _with_stack(eqns[before], stack + own[shared:])
     return mended
 
 

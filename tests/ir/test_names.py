@@ -118,8 +118,11 @@ def test_ops_that_grad_moves_out_of_a_scan_keep_their_scopes():
     def train(w, xs):
         return jax.grad(loss)(w @ w, xs)
 
+    def recomputing(w, xs):
+        return jax.grad(jax.checkpoint(loss))(w @ w, xs)
+
     args = jnp.ones((4, 4)), jnp.ones((3, 4, 4))
-    for fun in (train, mp.reduce_precision(train, "OP_OUTPUTS=8,7:tanh")):
+    for fun in (train, recomputing, mp.reduce_precision(train, "OP_OUTPUTS=8,7:tanh")):
         first, *others = rounded_names(fun, args, "dot")
         assert (first, set(others)) == ("w/dot_general", {"rnn/cell/dot_general"})
 
