@@ -128,12 +128,12 @@ def test_the_histogram_is_exact_for_a_small_array_and_near_for_a_large_one():
 
 def test_other_types():
     def f(z, half, empty, count):
-        return z * 2, half + half, empty + 1, count + 1
+        return z + z, half * 2, empty - 1, count + 1
 
     args = np.complex64([1 + 4e4j, 2 - 3j]), jnp.bfloat16([-3, 1e-9]), np.ones((0, 2)), np.int32(1)
     report = mp.profile(f, args)
-    assert (row(report, "mul").overflow, row(report, "mul").min) == (0.25, -6)
-    assert (row(report, "add").underflow, row(report, "add").min) == (0.5, -6)
+    assert (row(report, "add").overflow, row(report, "add").min) == (0.25, -6)
+    assert (row(report, "mul").underflow, row(report, "mul").min) == (0.5, -6)
     with jax.enable_x64(True):
         report = mp.profile(
             lambda x, y: (lax.fori_loop(0, 3, lambda _, x: x * x, x), -y),
@@ -157,6 +157,8 @@ MASKINGS = {
     "argument": lambda s, bias: s + bias,
     "minus one": lambda s, bias: s + (jnp.tri(4) - 1) * 1e9,
     "subtracted": lambda s, bias: s - 1e5 * (1 - jnp.tri(4)),
+    "negated later": lambda s, bias: s + (1 - jnp.tri(4)) * 1e9 * -1,
+    "combined": lambda s, bias: s + (1 - jnp.minimum(jnp.tri(4) + jnp.eye(4), 1)) * -1e9,
     "indexed": lambda s, bias: s.at[:, 0].add(-1e9),
     "ref": lambda s, bias: jax.new_ref(jnp.where(CAUSAL, s, -jnp.inf))[...],
     "log": lambda s, bias: s + jnp.log(jnp.tri(4)),

@@ -49,6 +49,7 @@ class Origin(NamedTuple):
         is_constant: Whether it is made of constants alone, and has met no data yet.
         is_huge: Whether it is a finite constant out of range, which only its use makes a mask.
         is_indicator: Whether it is zeros and ones by construction, not by saturating.
+        is_count: Whether it is a sum of those, as when masks are combined.
         overflowed: Whether it holds a real overflow.
         masks: The kinds of out-of-range value that masks account for.
         faults: The kinds that it holds and they do not.
@@ -58,6 +59,7 @@ class Origin(NamedTuple):
     is_constant: bool = False
     is_huge: bool = False
     is_indicator: bool = False
+    is_count: bool = False
     overflowed: bool = False
     masks: frozenset[int] = frozenset()
     faults: frozenset[int] = frozenset()
@@ -215,8 +217,10 @@ def _of_result(op: Op, inputs: list[Origin], tally: Tally, is_subtracted: bool) 
     if not (kinds := _kinds(tally)):
         is_constant = from_constants and (is_moved or opcode == "convert")
         floats = (o for o, atom in zip(inputs, op.eqn.invars, strict=True) if holds_floats(atom))
-        is_built = all(origin.is_indicator or origin.is_constant for origin in floats)
-        return Origin(is_constant=is_constant, is_indicator=is_built and _is_indicator(tally))
+        is_built = all(o.is_indicator or o.is_count or o.is_constant for o in floats)
+        is_count = is_built and (is_moved or opcode in ("add", "subtract"))
+        is_indicator = is_built and _is_indicator(tally)
+        return Origin(is_constant=is_constant, is_indicator=is_indicator, is_count=is_count)
     masks = kinds & _reachable(opcode, inputs)
     if any(origin.overflowed for origin in inputs):
         # An overflow that is handed on can't be told from a mask of its kind. Its source has a row.
@@ -235,9 +239,9 @@ def _of_result(op: Op, inputs: list[Origin], tally: Tally, is_subtracted: bool) 
         return _split(tally, masks & _NEGATIVE)
     if opcode == "log":
         return _split(tally, kinds if has_indicator else frozenset())
-    if is_huge:  # A mask lowers scores. A loss scale times a gradient of 1 does not.
-        lowers = is_subtracted or (
-            kinds <= _NEGATIVE and (tally.out_of_range < 1 or tally.low <= MASK_VALUE)
-        )
-        is_explained = opcode == "multiply" and has_indicator and lowers
+    if is_huge:  # Two signs of three make a mask. A loss scale times a step function has one.
+        lowers = is_subtracted or kinds <= _NEGATIVE
+        is_vast = bool(kinds - _FINITE) or max(-tally.low, tally.high) >= -MASK_VALUE
+        signs = lowers + is_vast + (tally.out_of_range < 1)
+        is_explained = opcode == "multiply" and has_indicator and signs >= 2
     return _split(tally, masks if is_explained else frozenset())
