@@ -186,7 +186,7 @@ def test_profile_runs_the_program_as_it_is(program):
     rows = {row.name: row for row in report.rows}
     assert any(row.opcode == "dot" for row in report.rows) and report.first_overflow is None
     expected = jax.tree.leaves(reference(*args))[0]
-    assert -rows["result/neg"].min == pytest.approx(expected.max(), rel=1e-5)
+    assert -rows["result/neg"].min == pytest.approx(float(expected.max()), rel=1e-5)
 
 
 def test_a_tuned_config_has_the_error_that_it_reports(program):
