@@ -14,7 +14,8 @@ from mixedprec.compiler.executable import Executable
 from mixedprec.compiler.pipeline import Convention, Pipeline
 from mixedprec.config import ConfigError, Rule
 from mixedprec.formats.eager import is_eager
-from mixedprec.ir.tracing import trace_call
+from mixedprec.ir.models import state
+from mixedprec.ir.tracing import replaced, trace_call
 from mixedprec.passes.fusion.hook import Plan, raising_no_match, require_hook
 from mixedprec.passes.fusion.labels import Labels
 from mixedprec.passes.fusion.selection import check_expressible
@@ -71,15 +72,29 @@ def _marked(fun: Callable[..., Any], convention: Convention, plan: Plan) -> Call
     """`fun` with a tag on each op, under a name that the pass knows."""
     statics = {name: value for name, value in convention.options.items() if "static_" in name}
     # As one call, the tagged program is bound in one step. XLA inlines it before it fuses.
-    as_one_call = jax.jit(fun, **statics)
+    jitted = jax.jit(fun, **statics)
+
+    def as_one_call(*args: Any, **kwargs: Any) -> Any:
+        # The trace has live NNX objects, to name their layers, and jit alone would drop updates.
+        untraced, dynamic = convention.static.split(args, kwargs)
+        packed, stateful = state.pack(dynamic)
+        args, kwargs = replaced(packed, untraced)
+        return state.write_back(stateful, jitted(*args, **kwargs))
+
+    named_like(fun, as_one_call)
 
     def marked(*args: Any, **kwargs: Any) -> Any:
         if is_eager():  # jax_debug_nans, looking for the op at fault.
             return fun(*args, **kwargs)
-        with jax.disable_jit(False):
-            call = trace_call(as_one_call, args, kwargs, convention.static)
+        untraced, dynamic = convention.static.split(args, kwargs)
+
+        def tagged(tree: Any) -> Any:
+            call = trace_call(as_one_call, *replaced(tree, untraced), convention.static)
             plan.labels = Labels(call.body)
             return call.result.fill(core.jaxpr_as_fun(plan.labels.tagged_program())(*call.args))
+
+        with jax.disable_jit(False):
+            return state.Unpacked(dynamic).call(tagged)
 
     named_like(fun, marked)
     with contextlib.suppress(ValueError):  # Some builtins have no signature.

@@ -20,6 +20,7 @@ WRAPPERS = {
     "reduce_precision": lambda f: mp.reduce_precision(f, LOSSLESS),
     "over nnx.jit": lambda f: mp.reduce_precision(nnx.jit(f), LOSSLESS),
     "under nnx.jit": lambda f: nnx.jit(mp.reduce_precision(f, LOSSLESS)),
+    "post-fusion": lambda f: mp.jit(f, config="UNFUSED_OP_OUTPUTS=8,23:all"),
     "donated": lambda f: mp.jit(f, donate_argnums=(0, 1)),
 }
 
