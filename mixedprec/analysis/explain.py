@@ -13,6 +13,7 @@ from mixedprec.analysis.subject import subject_statics
 from mixedprec.compiler.pipeline import checked_convention
 from mixedprec.compiler.post_fusion import post_fusion_pipeline
 from mixedprec.config import Config, ConfigSource, Rule, Selector, load_config, parse_rules
+from mixedprec.ir.models.layers import split_model
 from mixedprec.ir.program import Body, Site, walk
 from mixedprec.ir.tracing import TracedCall, trace_call
 from mixedprec.passes.autocast import Mode, Request
@@ -125,6 +126,8 @@ def explain(
     loaded, kwargs = Config() if config is None else load_config(config), kwargs or {}
     rules = parse_rules(loaded)
     static = subject_statics(fun, args, kwargs, static_argnums, static_argnames)
+    if bound := split_model(fun):  # As in `jit`, a model is an argument of what is compiled.
+        fun, args, static = bound[0], (bound[1], *args), static.after_self()
     call = trace_call(fun, args, kwargs, static)
     request = Request.of(policy, dtype, mode, keep)
     request = dataclasses.replace(

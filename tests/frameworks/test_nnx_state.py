@@ -130,3 +130,8 @@ def test_a_sown_value_does_not_hide_a_static_change():
 
     with pytest.raises(ValueError, match="static attribute"):
         mp.jit(sow_and_eval)(Model())
+
+
+def test_explain_compiles_a_stateful_model_as_far_as_fusion():
+    report = mp.explain(Model(), (normal(8, 4),), "UNFUSED_OP_OUTPUTS=8,7:all")
+    assert any(row.name.startswith("norm/") for row in report.rows)

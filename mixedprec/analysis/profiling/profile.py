@@ -96,7 +96,7 @@ class Profile(Report):
 
         cells = [
             (
-                row.name + " (backward)" * (row.phase == "backward"),
+                _label(row),
                 row.opcode,
                 *(f"{value:.3g}" for value in (row.min, row.max, row.smallest)),
                 *map(percent, (row.overflow, row.underflow, row.nan, row.masked)),
@@ -123,8 +123,12 @@ class Profile(Report):
     def plot(self, max_rows: int = 30) -> "Figure":
         """Draws the range of the worst ops against the format's limits. Needs matplotlib."""
         rows = [row for row in self.rows if row.histogram][:max_rows]
-        ranges = [plots.Range(r.name, r.smallest, r.largest, r.histogram) for r in rows]
+        ranges = [plots.Range(_label(r), r.smallest, r.largest, r.histogram) for r in rows]
         return plots.ranges(ranges, self.format)
+
+
+def _label(row: ProfileRow) -> str:
+    return row.name + " (backward)" * (row.phase == "backward")
 
 
 def _where(row: ProfileRow) -> str:
