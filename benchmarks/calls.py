@@ -1,6 +1,5 @@
 """What one call from Python costs, beside jax.jit."""
 
-import itertools
 from collections.abc import Iterator
 
 import jax
@@ -54,8 +53,8 @@ def hot_and_alternating(options, name, fun, w, batches):
             cached(w, x)  # Until the size has earned its own executable.
     times = race({"jax": lambda: plain(w, x), "jit": lambda: cached(w, x)})
     yield Row(f"{name}, a size that became hot", "jax.jit", times["jit"], times["jax"], "<= 1.1")
-    sizes = itertools.cycle(batches)
-    times = race({"jax": lambda: plain(w, next(sizes)), "jit": lambda: cached(w, next(sizes))})
+    rivals = {"jax": plain, "jit": cached}
+    times = race({n: lambda f=f: [f(w, x) for x in batches] for n, f in rivals.items()})
     yield Row(f"{name}, three hot sizes in turn", "jax.jit", times["jit"], times["jax"])
 
 

@@ -8,6 +8,7 @@ import jax
 
 from mixedprec.compiler.executable import Executable, WrongSignatureError
 from mixedprec.compiler.guesses import Guesses
+from mixedprec.compiler.library_traces import count_trace
 from mixedprec.compiler.pipeline import Convention, Pipeline
 from mixedprec.compiler.shortcut import Runner, Shortcut
 from mixedprec.compiler.signature import (
@@ -96,6 +97,7 @@ class Dispatcher:
         runs_now = is_eager()
         executable = self.pipeline.executable(convention)
         with store.timing():
+            count_trace()
             traced = executable.trace(call.args, call.kwargs)
         if self.shortcut and pad and runs_now:
             runner = self.shortcut.admit(call, convention, traced)

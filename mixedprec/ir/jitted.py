@@ -10,7 +10,7 @@ import jax
 
 from mixedprec.ir.tracing import StaticArguments, replaced
 
-_JITTED = type(jax.jit(lambda: None))
+JITTED = type(jax.jit(lambda: None))
 
 Options: TypeAlias = dict[str, tuple[Any, ...]]
 # Not an attribute, which functools.wraps would copy to a wrapper that is not jitted.
@@ -23,7 +23,7 @@ def stand_in_for_jit(fun: Callable[..., Any], options_of: Callable[..., Options]
 
 
 def is_jitted(fun: object) -> bool:
-    return isinstance(fun, _JITTED) or (inspect.isfunction(fun) and fun in _stand_ins)
+    return isinstance(fun, JITTED) or (inspect.isfunction(fun) and fun in _stand_ins)
 
 
 def split_method(fun: Any) -> tuple[Callable[..., Any], Any] | None:
@@ -70,7 +70,7 @@ def inherited_options(
     fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Options:
     """The options that make an outer jit treat this call's arguments as the jitted `fun` does."""
-    if not isinstance(fun, _JITTED):
+    if not isinstance(fun, JITTED):
         return _stand_ins[fun](args, kwargs)
     static = static_arguments(fun, args, kwargs)
     by_position, by_name = fun.trace(*args, **kwargs).args_info

@@ -223,3 +223,21 @@ def test_static_arguments_carry_through_outer_transforms():
     rounded = mp.reduce_precision(inner, rule)
     for outer in (rounded, mp.jit(rounded), mp.jit(inner, config=rule)):
         assert outer(1.0, 0.5 + 2**-9) == outer(1.0, k=0.5 + 2**-9) == 1.5
+
+
+def test_jax_keeps_no_trace_of_its_own_functions_for_every_size(monkeypatch, compiles):
+    monkeypatch.setattr("mixedprec.compiler.library_traces._TRACES_BETWEEN_PURGES", 8)
+    f, users = mp.jit(lambda x: jnp.tanh(x).sum()), jax.jit(lambda x: jnp.tanh(x))
+    users(np.ones(3))
+
+    def jaxprs_after(sizes):
+        for size in sizes:
+            assert f(np.full(size, np.inf)) == size
+        gc.collect()
+        return sum(isinstance(x, jax.extend.core.Jaxpr) for x in gc.get_objects())
+
+    before = jaxprs_after(range(100, 116))
+    compiles.clear()
+    assert jaxprs_after(range(116, 196)) - before < 20
+    users(np.ones(3))
+    assert f(np.full(100, np.inf)) == 100 and not compiles
