@@ -17,4 +17,4 @@ def count_trace() -> None:
             if type(found) is JITTED and str(getattr(found, "__module__", "")).startswith(
                 _LIBRARIES
             ):
-                found.clear_cache()
+                found.clear_cache()  # type: ignore[attr-defined]
