@@ -232,7 +232,7 @@ def test_jax_keeps_no_trace_of_its_own_functions_for_every_size(monkeypatch, com
 
     def jaxprs_after(sizes):
         for size in sizes:
-            assert f(np.full(size, np.inf)) == size
+            assert float(f(np.full(size, np.inf))) == size
         gc.collect()
         return sum(isinstance(x, jax.extend.core.Jaxpr) for x in gc.get_objects())
 
@@ -240,4 +240,4 @@ def test_jax_keeps_no_trace_of_its_own_functions_for_every_size(monkeypatch, com
     compiles.clear()
     assert jaxprs_after(range(116, 196)) - before < 20
     users(np.ones(3))
-    assert f(np.full(100, np.inf)) == 100 and not compiles
+    assert float(f(np.full(100, np.inf))) == 100 and not compiles
