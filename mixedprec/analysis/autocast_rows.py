@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from mixedprec.analysis.report import Table, short_source
+from mixedprec.ir.opcodes import MATMUL_OPCODES
 from mixedprec.ir.program import Body, Op, Site, holds_floats
 from mixedprec.passes.autocast import tables
 from mixedprec.passes.autocast.flow import SETTLED, Boundary, Decision, Flow, outer_boundary
@@ -96,7 +97,7 @@ def autocast_tables(rows: Sequence[AutocastRow]) -> list[Table]:
     """The matmuls one by one, then the other ops by type and reason."""
     matmuls, others = [], collections.defaultdict(list)
     for row in rows:
-        if row.opcode in ("dot", "convolution"):
+        if row.opcode in MATMUL_OPCODES:
             source = short_source(row.source)
             matmuls.append((row.name, row.dtype, row.result, row.reason, row.phase, source))
         else:

@@ -26,6 +26,7 @@ CALLS = frozenset(
     """.split()
 )
 CONTROL_FLOW = CALLS | {"while", "scan", "cond", "conditional"}
+MATMUL_OPCODES = ("dot", "convolution")
 
 _PRIMITIVES_BY_OPCODE = {
     "abs": "abs",

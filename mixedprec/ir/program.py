@@ -12,7 +12,7 @@ from mixedprec.formats import ROUNDING_NAME, is_float
 from mixedprec.ir import compat
 from mixedprec.ir.compat import Equation, Jaxpr, Value
 from mixedprec.ir.names import Scope, scope_of, source_of
-from mixedprec.ir.opcodes import CALLS, PRIMITIVE_OPCODES
+from mixedprec.ir.opcodes import CALLS, MATMUL_OPCODES, PRIMITIVE_OPCODES
 from mixedprec.ir.stacks import with_hoisted_scopes, without_doubled_scopes
 from mixedprec.ir.weights import Weight, WeightTracker, has_matmul
 
@@ -60,6 +60,10 @@ class Op:
     def is_rounding(self) -> bool:
         """Whether this is one of our own roundings, which no rule selects or enters."""
         return self.primitive == "jit" and self.eqn.params["name"] == ROUNDING_NAME
+
+    @property
+    def is_matmul(self) -> bool:
+        return any(opcode in self.opcodes for opcode in MATMUL_OPCODES)
 
     @property
     def entered(self) -> tuple["Body", ...]:

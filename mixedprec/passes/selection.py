@@ -14,7 +14,6 @@ from mixedprec.passes.marks import Mark
 
 # These write into a ref. Their output is the part that they wrote.
 REF_WRITES = ("swap", "addupdate")
-_MATMULS = frozenset({"dot", "convolution"})
 
 Side = Literal["parameter", "constant", "input", "output", "ref input", "ref output"]
 
@@ -91,7 +90,7 @@ class Selection:
                 used.update(placement.rule for placement in self.on_op(op))
                 if op.hidden or op.unreadable:
                     self._check_readable(op)
-                if not _MATMULS.isdisjoint(op.opcodes) and Mark.SCALED.is_on(op):
+                if op.is_matmul and Mark.SCALED.is_on(op):
                     self._check_scaled(op)
                 for inner in op.entered:
                     used |= self.rules_used(inner)

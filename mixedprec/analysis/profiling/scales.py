@@ -53,14 +53,14 @@ def _visit(body: Body, scales: set[Any], found: dict[Op, Op | None]) -> None:
             continue
         if Mark.SCALED.is_on(op):
             found[op] = None
-            if {"dot", "convolution"}.isdisjoint(op.opcodes):
+            if not op.is_matmul:
                 continue
             # An integer sum is converted, and then multiplied by the scale of each operand.
             steps, last = 3 * (op.eqn.outvars[0].aval.dtype == jnp.int32), op
             while (user := only_reader(last)) and (
                 steps > 0 or rescales(user) or Mark.SCALED.is_on(user)
             ):
-                if user.opcodes[:1] in (("dot",), ("convolution",)):
+                if user.is_matmul:
                     break
                 found[user], last, steps = None, user, steps - 1
             found[op] = last

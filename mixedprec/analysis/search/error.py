@@ -15,8 +15,9 @@ Metric: TypeAlias = Callable[[Any, Any], Any]
 _MASK_GAP = 100
 
 
-def _floats(values: Sequence[Value]) -> list[Value]:
-    return [x for x in values if is_float(jnp.result_type(x)) and jnp.size(x)]
+def _floats(value: Any) -> list[Value]:
+    arrays = (x for x in jax.tree.leaves(value) if isinstance(x, jax.Array))
+    return [x for x in arrays if is_float(x.dtype) and x.size]
 
 
 def _wide(x: jax.Array) -> jax.Array:
@@ -55,8 +56,7 @@ def _distance(rounded: list[jax.Array], exact: list[jax.Array], unit: jax.Array)
 
 
 def _has_nan(value: Any) -> bool:
-    leaves = [x for x in jax.tree.leaves(value) if isinstance(x, jax.Array)]
-    return any(jnp.isnan(x).any() for x in _floats(leaves))
+    return any(jnp.isnan(x).any() for x in _floats(value))
 
 
 _NAN_IN_REFERENCE = (
@@ -71,7 +71,7 @@ class RelativeL2:
     power: int | None = 2  # The squares of independent errors add up.
 
     def __init__(self, exact: Sequence[Any]) -> None:
-        self._exact = [self._leaves(value) for value in exact]
+        self._exact = list(map(_floats, exact))
         if not all(self._exact):
             raise ValueError(
                 "The function returns no floats to compare. Pass a metric, such as "
@@ -83,12 +83,8 @@ class RelativeL2:
         if math.isnan(self._norm):
             raise ValueError(_NAN_IN_REFERENCE)
 
-    @staticmethod
-    def _leaves(value: Any) -> list[Value]:
-        return _floats([x for x in jax.tree.leaves(value) if isinstance(x, jax.Array)])
-
     def __call__(self, rounded: Iterable[Any]) -> float:
-        triples = zip(map(self._leaves, rounded), self._exact, self._units, strict=True)
+        triples = zip(map(_floats, rounded), self._exact, self._units, strict=True)
         distance = math.hypot(*(float(_distance(a, b, u)) * float(u) for a, b, u in triples))
         if distance == 0:
             return 0.0

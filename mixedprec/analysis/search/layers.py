@@ -18,6 +18,7 @@ from mixedprec.config import (
 )
 from mixedprec.formats import Format, Rounder
 from mixedprec.formats.format import FormatLike
+from mixedprec.ir.opcodes import MATMUL_OPCODES
 from mixedprec.ir.program import Body, Op, walk
 from mixedprec.passes.rounding import scaled_axes
 from mixedprec.passes.selection import Placement, Selection
@@ -25,7 +26,6 @@ from mixedprec.passes.selection import Placement, Selection
 Groups: TypeAlias = Mapping[str, str | Sequence[str]] | Sequence[str]
 FormatChoice: TypeAlias = FormatLike | HloReducePrecisionOptions
 
-MATMULS = ("dot", "convolution")
 UNSCOPED = "(no scope)"
 _SELECTOR_FIELDS = """location opcodes opcodes_to_suffix opname_substrings_to_suffix opname_regex
     exclude_opname_substrings phase optional""".split()
@@ -198,7 +198,9 @@ def config_for(selected: Iterable[tuple[Choice, Collection[str]]], layers: Layer
     for choice, ours in selected:
         rule = config.hlo_reduce_precision_options.add()
         rule.CopyFrom(choice.options)
-        rule.opcodes[:] = [c for c in rule.opcodes if c in layers.opcodes or c not in MATMULS]
+        rule.opcodes[:] = [
+            c for c in rule.opcodes if c in layers.opcodes or c not in MATMUL_OPCODES
+        ]
         others = [name for name in layers.op_names if name not in ours]
         wanted, left_over = _prefixes(ours, others)
         unwanted, unexcluded = _prefixes(others, ours)

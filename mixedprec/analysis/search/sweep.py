@@ -11,9 +11,10 @@ from mixedprec.analysis import plots
 from mixedprec.analysis.progress import progress
 from mixedprec.analysis.report import Report, Table, error_text
 from mixedprec.analysis.search.error import Metric
-from mixedprec.analysis.search.layers import MATMULS, FormatChoice, Groups, read_choices
+from mixedprec.analysis.search.layers import FormatChoice, Groups, read_choices
 from mixedprec.analysis.search.trials import Program, Trials
 from mixedprec.analysis.subject import Batch, Subject, subject_statics
+from mixedprec.ir.opcodes import MATMUL_OPCODES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,7 +72,7 @@ def sweep(
     metric: Metric | None = None,
     batches: Iterable[Batch] = (),
     groups: Groups | None = None,
-    opcodes: str | Iterable[str] = MATMULS,
+    opcodes: str | Iterable[str] = MATMUL_OPCODES,
     location: str | int = "OP_INPUTS",
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] | None = None,

@@ -15,7 +15,6 @@ from mixedprec.analysis.report import Report, Table, error_text
 from mixedprec.analysis.search.assign import Columns, Search
 from mixedprec.analysis.search.error import Metric
 from mixedprec.analysis.search.layers import (
-    MATMULS,
     Choice,
     FormatChoice,
     Groups,
@@ -26,6 +25,7 @@ from mixedprec.analysis.search.layers import (
 from mixedprec.analysis.search.trials import Program, Trials
 from mixedprec.analysis.subject import Batch, Subject, subject_statics
 from mixedprec.config import Config
+from mixedprec.ir.opcodes import MATMUL_OPCODES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -118,7 +118,7 @@ def tune(
     batches: Iterable[Batch] = (),
     held_out: Iterable[Batch] = (),
     groups: Groups | None = None,
-    opcodes: str | Iterable[str] = MATMULS,
+    opcodes: str | Iterable[str] = MATMUL_OPCODES,
     location: str | int = "OP_INPUTS",
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] | None = None,
